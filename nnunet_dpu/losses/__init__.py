@@ -1,0 +1,1 @@
+"""Losses, as pure functions of tensors shaped (batch, channel, *size). All compute in fp32 or better."""

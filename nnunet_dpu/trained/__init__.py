@@ -1,0 +1,1 @@
+"""Finding and opening trained nnU-Net models, for distillation and export alike."""

@@ -1,0 +1,361 @@
+"""The trainer behind every named one: it wires our parts to nnU-Net's hooks."""
+
+import dataclasses
+import time
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, ClassVar
+
+import matplotlib
+import numpy as np
+import torch
+from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from torch import Tensor, nn
+
+from nnunet_dpu.architectures.dpunet import DPUNet
+from nnunet_dpu.architectures.spec import NetworkSpec
+from nnunet_dpu.distillation.methods import METHODS, Method
+from nnunet_dpu.distillation.objective import Objective
+from nnunet_dpu.distillation.selection import check_teacher, choose_teacher
+from nnunet_dpu.distillation.teacher import Teacher
+from nnunet_dpu.errors import DPUError, differences
+from nnunet_dpu.files import read_json, write_json
+from nnunet_dpu.losses.reference import Reference
+from nnunet_dpu.trained.checkpoint import FORMAT_VERSION, load_checkpoint
+from nnunet_dpu.trained.model import Setup, TrainedModel
+from nnunet_dpu.trainers import history, ranks, results
+from nnunet_dpu.trainers.augmentation import AUGMENTATIONS
+from nnunet_dpu.trainers.cases import Cases
+from nnunet_dpu.trainers.networks import resolve_network
+from nnunet_dpu.trainers.optimizers import build_optimizer
+from nnunet_dpu.trainers.patches import Patches, crop_size
+from nnunet_dpu.trainers.schedule import Schedule
+from nnunet_dpu.trainers.settings import check_against_plans, read_settings, require_known
+from nnunet_dpu.trainers.step import Stepper
+
+CUDA = torch.device("cuda")
+FOREGROUND_IN_CROPS = 0.75
+LEAK_NOTICE = "LEAKED: the teacher trained on this fold's validation cases, so validation Dice is too optimistic."
+
+
+class DPUTrainer(nnUNetTrainer):
+    """nnU-Net keeps planning, preprocessing, folds and the final validation; the training loop is ours.
+
+    Attributes:
+        defaults: The settings that make a named trainer. The plans' `dpu` block overrides them.
+        methods: The distillation methods that `method` can name.
+    """
+
+    defaults: ClassVar[dict[str, Any]] = {}
+    methods: ClassVar[dict[str, type[Method]]] = METHODS
+
+    def __init__(
+        self, plans: dict, configuration: str, fold: int | str, dataset_json: dict, device: torch.device = CUDA
+    ) -> None:
+        if device.type == "cuda" and not torch.cuda.is_available():
+            raise DPUError("nnU-Net trains on CUDA unless told otherwise, and no GPU is available. Add `-device cpu`.")
+        plans = {"continue_training": False, **deepcopy(plans)}
+        planned = Setup(PlansManager(plans), configuration, dataset_json)
+        planned.refuse_cascade()
+        self.settings = read_settings(planned.configuration.configuration.get("dpu", {}), self.defaults)
+        check_against_plans(self.settings, planned)
+        if self.settings.method is not None:
+            require_known(self.settings.method, self.methods, "method")
+        # The predictor rebuilds the network from the results' plans, whatever later releases take as defaults.
+        spec = resolve_network(self.settings, planned.configuration)
+        batch_size = min(planned.configuration.batch_size, 16 * ranks.count() if device.type == "cuda" else 4)
+        plans["configurations"][configuration] |= {
+            "dpu_architecture": {"version": FORMAT_VERSION, **dataclasses.asdict(spec)},
+            "patch_size": self.settings.patch_size or planned.configuration.patch_size,
+            "batch_size": self.settings.batch_size or batch_size,
+        }
+        super().__init__(plans, configuration, fold, dataset_json, device)
+        if device.type == "cpu":  # nnU-Net takes DDP to mean CUDA.
+            self.device = device
+        self.setup = Setup(self.plans_manager, configuration, dataset_json)
+        self.num_epochs = self.settings.epochs
+        self.num_iterations_per_epoch = self.settings.iterations_per_epoch
+        self.num_val_iterations_per_epoch = self.settings.val_iterations_per_epoch
+        self.initial_lr, self.weight_decay = self.settings.learning_rate, self.settings.weight_decay
+        self.record: dict[str, Any] = {"version": FORMAT_VERSION, "teacher": None, "leaked": False, "terms": []}
+        self._resumed: dict[str, Any] | None = None
+
+    @staticmethod
+    def build_network_architecture(
+        plans_manager: PlansManager,
+        configuration_manager: ConfigurationManager,
+        num_input_channels: int,
+        num_output_channels: int,
+        enable_deep_supervision: bool = True,
+    ) -> nn.Module:
+        """Build the student that a results folder's plans describe."""
+        stored = dict(configuration_manager.configuration.get("dpu_architecture", {}))
+        if not stored:
+            raise DPUError("These plans hold no dpu_architecture. Use the plans.json that the training wrote.")
+        if stored.pop("version") > FORMAT_VERSION:
+            raise DPUError("This model was trained by a newer nnunet-dpu. Upgrade this one.")
+        spec = NetworkSpec(**stored)
+        return DPUNet(spec, num_input_channels, num_output_channels, deep_supervision=enable_deep_supervision)
+
+    def initialize(self) -> None:
+        """Build the student alone, so that `--val` needs no teacher."""
+        self._set_batch_size_and_oversample()
+        self.dataset_class = infer_dataset_class(self.preprocessed_dataset_folder)
+        self._heads, self.num_input_channels = self.setup.heads, len(self.setup.channels)
+        torch.manual_seed(self.settings.seed)
+        self.student = self.build_network_architecture(
+            self.plans_manager, self.configuration_manager, self.num_input_channels, len(self._heads)
+        ).to(self.device)
+        on_cuda = self.device.type == "cuda"
+        if self.is_ddp and on_cuda:
+            self.student = nn.SyncBatchNorm.convert_sync_batchnorm(self.student)
+        self.network: Any = torch.compile(self.student) if self._do_i_compile() else self.student
+        if self.is_ddp:
+            self.network = nn.parallel.DistributedDataParallel(self.network, [self.local_rank] if on_cuda else None)
+        self.was_initialized = True
+
+    def on_train_start(self) -> None:
+        folder, settings = Path(self.output_folder), self.settings
+        if self._resumed is None:
+            results.refuse_overwriting(folder)
+        if not self.was_initialized:
+            self.initialize()
+        if self.local_rank == 0:
+            results.claim_model_folder(
+                folder, self.setup, Path(self.preprocessed_dataset_folder_base, "dataset_fingerprint.json")
+            )
+            self.dataset_class.unpack_dataset(self.preprocessed_dataset_folder)
+            self.do_split()  # Writes the splits if there are none, before other ranks read them.
+        ranks.agreed(0, self.device)
+        angles, thick, _, mirror_axes = self.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        teacher = self._load_teacher() if settings.method else None
+        if settings.mirror_axes is not None:
+            mirror_axes = settings.mirror_axes
+        mirror_axes = tuple(axis for axis in mirror_axes if teacher is None or axis in teacher.mirror_axes)
+        self.inference_allowed_mirroring_axes = mirror_axes or None
+        training, validation = self.get_tr_and_val_datasets()
+        cache = settings.cache_megabytes * 2**20 // ranks.count()
+        self._training = Patches(
+            cases=Cases(training, cache * 7 // 8),
+            augmentation=AUGMENTATIONS[settings.augmentation],
+            device=self.device,
+            angle=angles[1],
+            in_plane=thick or len(self.configuration_manager.patch_size) == 2,
+            mirror_axes=mirror_axes,
+            masked_channels=np.flatnonzero(self.configuration_manager.use_mask_for_norm).tolist(),
+        )
+        self._validation = Patches(
+            cases=Cases(validation, cache // 8), augmentation=AUGMENTATIONS["none"], device=self.device
+        )
+        self._crop = crop_size(self.configuration_manager.patch_size, np.prod(self.student.spec.strides, 0).tolist())
+        self._start_stepper(teacher)
+        parameters = sum(parameter.numel() for parameter in self.student.parameters())
+        self.print_to_log_file(
+            f"Student: {parameters:,} parameters, batch size {self.batch_size}. Settings: {settings}"
+        )
+
+    def _load_teacher(self) -> TrainedModel:
+        splits_file = Path(self.preprocessed_dataset_folder_base, "splits_final.json")
+        splits = read_json(splits_file) if splits_file.exists() else []
+        location, leaked = choose_teacher(self.setup, str(self.fold), splits, Path(self.output_folder_base).parent)
+        teacher = TrainedModel.load(location)
+        check_teacher(teacher.setup, self.setup)
+        digest = teacher.digest()
+        if self._resumed is not None and self.record["teacher"] != digest:
+            raise DPUError(
+                f"The teacher in {location.folder} has changed since this checkpoint was written. Set "
+                f"nnUNet_dpu_teacher to the original, or delete {self.output_folder} to start again."
+            )
+        self.record |= {"teacher": digest, "leaked": leaked or teacher.leaked}
+        self.print_to_log_file(f"Teacher: {location.folder}, fold {', '.join(teacher.networks)}")
+        if self.record["leaked"]:
+            self.print_to_log_file(LEAK_NOTICE)
+        return teacher
+
+    def _start_stepper(self, model: TrainedModel | None) -> None:
+        settings, patch = self.settings, self.configuration_manager.patch_size
+        method = teacher = None
+        if model is not None and settings.method is not None:
+            teacher = Teacher(list(model.networks.values()), self.device, len(patch))
+            method = self.methods[settings.method](
+                alpha=settings.alpha, beta=settings.beta, temperature=settings.temperature
+            )
+        batch_dice = self.configuration_manager.batch_dice if settings.dice.batch is None else settings.dice.batch
+        objective = Objective(
+            dice=dataclasses.replace(settings.dice, batch=batch_dice),
+            teacher=teacher,
+            method=method,
+            mixed_precision=settings.mixed_precision,
+            sum_ranks=ranks.total,
+        )
+        torch.manual_seed(settings.seed)  # Every rank starts from the same projections.
+        objective.prepare(self.student, *self._draw(self._validation, 0, 1, patch, 0))
+        self._method = method or nn.Module()
+        self.optimizer = build_optimizer(settings, self.student, self._method.parameters())
+        self.stepper = Stepper(self.network, objective, self.optimizer, self.device)
+        if self._resumed is not None:
+            self._method.load_state_dict(self.record["method_state"])
+            self.optimizer.load_state_dict(self._resumed["optimizer_state"])
+            if self._resumed["grad_scaler_state"]:
+                self.stepper.scaler.load_state_dict(self._resumed["grad_scaler_state"])
+        self.schedule = Schedule(settings, step=self.record.get("step", 0), seconds=self.record.get("seconds", 0.0))
+        self._saved_at = self._plotted_at = self.schedule.seconds
+
+    def _draw(
+        self, patches: Patches, index: int, count: int, size: list[int], foreground: float
+    ) -> tuple[Tensor, Reference]:
+        images, labels = patches.batch([self.settings.seed, self.local_rank, index], count, size, foreground)
+        manager = self.label_manager
+        return images, Reference.from_labels(
+            labels, self._heads, regions=manager.has_regions, ignore=manager.ignore_label
+        )
+
+    def run_training(self) -> None:
+        if self._resumed is not None and Path(self.output_folder, "checkpoint_final.pth").exists():
+            self.print_to_log_file("This training has already finished.")
+            return
+        self.on_train_start()
+        while self.schedule.progress < 1:
+            self._run_epoch()
+        self.on_train_end()
+
+    def _run_epoch(self) -> None:
+        started, schedule, steps = time.time(), self.schedule, []
+        patch, foreground = self.configuration_manager.patch_size, self.oversample_foreground_percent
+        self.network.train()
+        while True:
+            plan = (
+                (2 * self.batch_size, self._crop, FOREGROUND_IN_CROPS)
+                if schedule.on_crops
+                else (self.batch_size, patch, foreground)
+            )
+            batch = self._draw(self._training, schedule.step, *plan)
+            steps.append(self.stepper(*batch, learning_rate=schedule.learning_rate, distil=schedule.asks_teacher))
+            schedule.advance()
+            schedule.seconds = ranks.agreed(schedule.seconds, self.device)
+            if schedule.step % self.num_iterations_per_epoch == 0 or schedule.progress >= 1:
+                break
+            self._save_if_due()
+        self.network.eval()
+        draws = range(self.num_val_iterations_per_epoch)
+        self.on_validation_epoch_end(
+            [self._validate(*self._draw(self._validation, i, self.batch_size, patch, foreground)) for i in draws]
+        )
+        self._close_epoch(history.mean_terms(steps), started)
+
+    @torch.no_grad()
+    def _validate(self, images: Tensor, reference: Reference) -> dict[str, Any]:
+        """The loss and the confusion counts of one batch, as nnU-Net's `validation_step` returns them."""
+        answer = self.stepper.objective.answer(self.student, images)
+        loss = self.stepper.objective.terms(answer, images, reference, distil=False)["supervised"]
+        logits, first = answer.logits[0], int(not reference.regions)
+        predicted = (
+            logits > 0
+            if reference.regions
+            else torch.zeros_like(reference.masks).scatter_(1, logits.max(1, True)[1], True)
+        )
+        if reference.valid is not None:
+            predicted &= reference.valid
+        axes = [0, *range(2, logits.ndim)]
+        both, ours, theirs = (
+            m.sum(axes)[first:].cpu().numpy() for m in (predicted & reference.masks, predicted, reference.masks)
+        )
+        return {"loss": loss.item(), "tp_hard": both, "fp_hard": ours - both, "fn_hard": theirs - both}
+
+    def _close_epoch(self, terms: dict[str, float], started: float) -> None:
+        logged = {"train_losses": sum(terms.values()), "lrs": self.schedule.learning_rate}
+        for key, value in (logged | {"epoch_start_timestamps": started, "epoch_end_timestamps": time.time()}).items():
+            self.logger.log(key, value, self.current_epoch)
+        self.record["terms"].append(terms)
+        dice, ema = (self.logger.get_value(key, step=-1) for key in ("dice_per_class_or_region", "ema_fg_dice"))
+        line = history.epoch_line(self.current_epoch, terms, dice, self.schedule.progress, self.schedule.seconds_left)
+        self.print_to_log_file(line + " (validation leaked)" * self.record["leaked"])
+        self.current_epoch += 1
+        self._save_if_due()
+        if self._best_ema is None or ema > self._best_ema:
+            self._best_ema = ema
+            self.save_checkpoint(str(Path(self.output_folder, "checkpoint_best.pth")))
+        if self.current_epoch == 1 or self.schedule.seconds - self._plotted_at > 300:  # nnU-Net's plot takes seconds.
+            self._plot(progress=self.current_epoch > 1)
+
+    def _plot(self, *, progress: bool) -> None:
+        self._plotted_at = self.schedule.seconds
+        if self.local_rank == 0:
+            history.plot_terms(self.record["terms"], Path(self.output_folder, "loss_terms.png"))
+            if progress:
+                with matplotlib.rc_context():  # It changes the global style.
+                    self.logger.plot_progress_png(self.output_folder)
+
+    def _save_if_due(self) -> None:
+        if self.schedule.seconds - self._saved_at >= 60 * self.settings.checkpoint_minutes:
+            self._saved_at = self.schedule.seconds
+            self.save_checkpoint(str(Path(self.output_folder, "checkpoint_latest.pth")))
+
+    def on_train_end(self) -> None:
+        self.save_checkpoint(str(Path(self.output_folder, "checkpoint_final.pth")))
+        if self.local_rank == 0:
+            Path(self.output_folder, "checkpoint_latest.pth").unlink(missing_ok=True)
+        self._plot(progress=True)
+        self.print_to_log_file(
+            f"Training done: {self.schedule.step} steps in {self.schedule.seconds / 60:.1f} minutes."
+        )
+
+    def save_checkpoint(self, filename: str) -> None:
+        """nnU-Net's checkpoint, written atomically, with all that is ours under `dpu`."""
+        if self.local_rank != 0 or self.disable_checkpointing:
+            return
+        state = {
+            "step": self.schedule.step,
+            "seconds": self.schedule.seconds,
+            "method_state": self._method.state_dict(),
+        }
+        checkpoint = {
+            "network_weights": self.student.state_dict(),
+            "optimizer_state": self.optimizer.state_dict(),
+            "grad_scaler_state": self.stepper.scaler.state_dict() or None,
+            "logging": self.logger.get_checkpoint(),
+            "_best_ema": self._best_ema,
+            "current_epoch": self.current_epoch,
+            "init_args": self.my_init_kwargs,
+            "trainer_name": type(self).__name__,
+            "inference_allowed_mirroring_axes": self.inference_allowed_mirroring_axes,
+            "dpu": self.record | state | {"method": self.settings.method, "optimizer": self.settings.optimizer},
+        }
+        results.write_checkpoint(checkpoint, Path(filename))
+
+    def load_checkpoint(self, filename_or_checkpoint: str) -> None:
+        """Restore the student now; `on_train_start` restores what only training needs."""
+        path = Path(filename_or_checkpoint)
+        checkpoint = load_checkpoint(path, path)
+        arguments, self.record = checkpoint["init_args"], checkpoint["dpu"]
+        changes = results.changed_since(arguments["plans"], arguments["dataset_json"], self.setup)
+        fixed = ("method", "optimizer")
+        changes += differences(
+            *({key: side[key] for key in fixed} for side in (self.record, vars(self.settings))), ("was", "is now")
+        )
+        if changes:
+            raise DPUError(f"The plans have changed since {path} was written. Restore these settings:{changes}")
+        if not self.was_initialized:
+            self.initialize()
+        self.student.load_state_dict(checkpoint["network_weights"])
+        self.logger.load_checkpoint(checkpoint["logging"])
+        self.current_epoch, self._best_ema = checkpoint["current_epoch"], checkpoint["_best_ema"]
+        self.inference_allowed_mirroring_axes = checkpoint["inference_allowed_mirroring_axes"]
+        self._resumed = checkpoint
+
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        """nnU-Net's validation, marked if it leaked."""
+        wrapped, self.network = self.network, self.student
+        try:
+            super().perform_actual_validation(save_probabilities)
+        finally:
+            self.network = wrapped
+        if self.record["leaked"] and self.local_rank == 0:
+            summary = Path(self.output_folder, "validation", "summary.json")
+            write_json(summary, {"leaked": LEAK_NOTICE, **read_json(summary)})
+            self.print_to_log_file(LEAK_NOTICE)
+
+    def set_deep_supervision_enabled(self, enabled: bool) -> None:
+        self.student.decoder.deep_supervision = enabled

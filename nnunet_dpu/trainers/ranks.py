@@ -1,0 +1,35 @@
+"""What DDP does not do for us. Each function does nothing in a single process."""
+
+from collections.abc import Iterable
+
+import torch
+from nnunetv2.utilities.ddp_allgather import AllGatherGrad
+from torch import Tensor, distributed
+
+
+def count() -> int:
+    """The number of ranks."""
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
+def total(tensor: Tensor) -> Tensor:
+    """The differentiable sum over ranks."""
+    return AllGatherGrad.apply(tensor).sum(0) if count() > 1 else tensor
+
+
+def average_gradients(parameters: Iterable[Tensor]) -> None:
+    """Keep parameters outside the DDP-wrapped network in step."""
+    if count() > 1:
+        for parameter in parameters:
+            if parameter.grad is not None:
+                distributed.all_reduce(parameter.grad)
+                parameter.grad /= count()
+
+
+def agreed(value: float, device: torch.device) -> float:
+    """Rank 0's value, so that all ranks take the same branch."""
+    if count() == 1:
+        return value
+    shared = torch.tensor(value, dtype=torch.float64, device=device)
+    distributed.broadcast(shared, 0)
+    return shared.item()
