@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nnunet_dpu.architectures.dpunet import Scales
 from nnunet_dpu.distillation.methods import Lesson, Method
-from nnunet_dpu.distillation.precision import autocast
+from nnunet_dpu.distillation.device import autocast
 from nnunet_dpu.distillation.teacher import Teacher
 from nnunet_dpu.losses.reference import Reference
 from nnunet_dpu.losses.supervised import Dice, supervised_loss

@@ -1,6 +1,7 @@
 """The frozen teacher."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from dynamic_network_architectures.building_blocks.unet_decoder import UNetDecoder
@@ -19,7 +20,7 @@ class Teacher:
         for network in self._networks:
             network.to(memory_format=channels_last(dimensions))  # type: ignore[call-overload]
             if device.type == "cpu":
-                _use_group_norm(network)
+                _speed_up_norms(network)
 
     @torch.no_grad()
     def __call__(self, images: Tensor, sizes: Sequence[Sequence[int]]) -> Scales:
@@ -57,12 +58,21 @@ def _answer(network: nn.Module, images: Tensor, sizes: list[tuple[int, ...]]) ->
     return Scales(list(coarse), features)
 
 
-def _use_group_norm(module: nn.Module) -> None:
-    """InstanceNorm equals GroupNorm with a group a channel, and only the latter has a channels-last CPU kernel."""
+class _ImageNorm(nn.Module):
+    """InstanceNorm as BatchNorm of one image at a time, which has a far faster channels-last CPU kernel."""
+
+    def __init__(self, norm: nn.InstanceNorm2d | nn.InstanceNorm3d) -> None:
+        super().__init__()
+        self.weight, self.bias, self.eps = norm.weight, norm.bias, norm.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        normalise = partial(nn.functional.batch_norm, weight=self.weight, bias=self.bias, training=True, eps=self.eps)
+        return torch.cat([normalise(image, None, None) for image in x.split(1)])
+
+
+def _speed_up_norms(module: nn.Module) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.InstanceNorm2d | nn.InstanceNorm3d) and not child.track_running_stats:
-            norm = nn.GroupNorm(child.num_features, child.num_features, child.eps, child.affine)
-            norm.weight, norm.bias = child.weight, child.bias
-            setattr(module, name, norm)
+            setattr(module, name, _ImageNorm(child))
         else:
-            _use_group_norm(child)
+            _speed_up_norms(child)

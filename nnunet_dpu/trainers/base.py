@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.architectures.spec import NetworkSpec
+from nnunet_dpu.distillation.device import keep_freed_memory
 from nnunet_dpu.distillation.methods import METHODS, Method
 from nnunet_dpu.distillation.objective import Objective
 from nnunet_dpu.distillation.selection import check_teacher, choose_teacher
@@ -216,6 +217,8 @@ class DPUTrainer(nnUNetTrainer):
         if self._resumed is not None and Path(self.output_folder, "checkpoint_final.pth").exists():
             self.print_to_log_file("This training has already finished.")
             return
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self.on_train_start()
         while self.schedule.progress < 1:
             self._run_epoch()

@@ -1,4 +1,7 @@
-"""The fastest arithmetic that is safe on a device."""
+"""Getting the most from the training device."""
+
+import ctypes
+import platform
 
 import torch
 
@@ -9,3 +12,10 @@ def autocast(device: torch.device, *, enabled: bool = True) -> torch.autocast:
         return torch.autocast("cuda", enabled=enabled)
     native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.autocast("cpu", torch.bfloat16, enabled=enabled and native)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed activations. Faulting their pages in afresh takes a third of a CPU distillation step."""
+    if platform.libc_ver()[0] == "glibc":
+        for parameter in (-1, -3):  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
+            ctypes.CDLL(None).mallopt(parameter, 2**30)
