@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from nnunet_dpu.errors import DPUError
+
 
 @contextmanager
 def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
@@ -29,7 +31,10 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
 def read_json(path: Path) -> Any:
     """Parse a JSON file."""
-    return json.loads(path.read_bytes())
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise DPUError(f"{path} is not valid JSON: {error}") from error
 
 
 def write_json(path: Path, content: Any) -> None:

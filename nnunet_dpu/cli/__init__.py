@@ -1,0 +1,1 @@
+"""The `nnunet-dpu` command: parsing and printing only."""

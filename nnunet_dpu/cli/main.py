@@ -1,0 +1,32 @@
+"""The entry point."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from nnunet_dpu.cli.parser import build_parser
+from nnunet_dpu.errors import DPUError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Returns 0, 1 if it failed, or 3 if `report --check` did not pass."""
+    options = build_parser().parse_args(arguments)
+    handler, logger = logging.StreamHandler(), logging.getLogger("nnunet_dpu")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # ONNX Runtime's quantiser gives the root logger a handler.
+    try:
+        return options.run(options) or 0
+    except (DPUError, OSError) as error:
+        print(f"nnunet-dpu {options.command}: {error}", file=sys.stderr)
+    except ModuleNotFoundError as error:
+        print(
+            f"nnunet-dpu {options.command} needs {error.name}. Install nnunet-dpu with its dependencies.",
+            file=sys.stderr,
+        )
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+    return 1

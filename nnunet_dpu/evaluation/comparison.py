@@ -1,0 +1,140 @@
+"""Comparing models on the same cases: the facts behind the report."""
+
+import logging
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnunet_dpu.errors import DPUError, differences
+from nnunet_dpu.evaluation.folders import conventions, score_files
+from nnunet_dpu.evaluation.measurement import Measurement, measure
+from nnunet_dpu.evaluation.statistics import Scores, estimates, means, summarise, table
+from nnunet_dpu.evaluation.structures import Structures
+from nnunet_dpu.runtime import Segmenter
+from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.engine import usable_cores
+
+DICE_TOLERANCE, AGREEMENT_TOLERANCE = 1.0, 5.0
+MIN_CASES = 5
+"""With fewer, a bootstrap interval is too narrow to rest a verdict on."""
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """An exported model. With `as_nnunet` it runs with nnU-Net's mirroring and windows."""
+
+    name: str
+    file: Path
+    as_nnunet: bool = False
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The facts, as the report's JSON holds them, and the files that its pictures need."""
+
+    facts: dict[str, Any]
+    cases: Sequence[Case]
+    masks: list[tuple[str, Mapping[str, Path]]]
+
+
+def processor() -> str:
+    """The CPU's name and the cores in use."""
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.processor() or platform.machine()}, {usable_cores()} cores"
+
+
+def compare(
+    contenders: Sequence[Contender],
+    cases: Sequence[Case],
+    references: Mapping[str, Path] | None,
+    scratch: Path,
+    *,
+    tolerance: float | None = None,
+    notes: Sequence[str] = (),
+) -> Comparison:
+    """Run and score each contender. The first is the baseline and, without `references`, also the reference.
+
+    Args:
+        contenders: Two or more.
+        cases: The scans.
+        references: Each case's label file.
+        scratch: Where the masks go.
+        tolerance: The Dice points that a model may lose against the baseline.
+        notes: Caveats to show with the verdict.
+    """
+    specs = [Segmenter(contender.file).spec for contender in contenders]
+    structures = Structures.from_labels(specs[0].labels)
+    for contender, spec in zip(contenders, specs):
+        labels = [{"labels": list(Structures.from_labels(side.labels).members.values())} for side in (specs[0], spec)]
+        if found := differences(labels[0], labels[1], (contenders[0].name, contender.name)):
+            raise DPUError(f"The models segment different things:{found}")
+    if tolerance is None:
+        tolerance = AGREEMENT_TOLERANCE if references is None else DICE_TOLERANCE
+    runs: list[Measurement] = []
+    for index, contender in enumerate(contenders):
+        logger.info("Running %s on %d cases.", contender.name, len(cases))
+        runs.append(
+            measure(
+                contender.file,
+                cases,
+                scratch / str(index),
+                mirror=contender.as_nnunet,
+                sliding_window=contender.as_nnunet,
+            )
+        )
+    names = list(structures.members)
+    scores = [score_files(references or runs[0].masks, run.masks, structures) for run in runs]
+    models = [
+        {
+            "name": contender.name,
+            **{key: spec.about[key] for key in ("parameters", "macs", "precision")},
+            "mirrored": contender.as_nnunet and bool(spec.mirror_axes),
+            "file_bytes": contender.file.stat().st_size,
+            "seconds_per_scan": run.seconds / len(cases),
+            "peak_bytes": run.peak_bytes,
+            "scores": summarise(scored, names),
+            "case_dice": _case_dice(scored, names),
+        }
+        for contender, spec, run, scored in zip(contenders, specs, runs, scores)
+    ]
+    for model, scored in zip(models[1:], scores[1:]):
+        *each, overall = estimates(table(scored, names, "dice"), table(scores[0], names, "dice"))
+        model["dice_difference"] = {"mean": overall, "structures": dict(zip(names, each))}
+        model["verdict"] = verdict(overall, tolerance, len(scored))
+    leaks = [
+        f"{c.name}'s validation cases {s.about['validation']}."
+        for c, s in zip(contenders, specs)
+        if "validation" in s.about
+    ]
+    facts = {
+        "measure": "agreement" if references is None else "dice",
+        "tolerance": tolerance,
+        "passed": all(model["verdict"] == "pass" for model in models[1:]),
+        "notes": [*notes, *leaks],
+        "hardware": processor(),
+        "labels": {name: list(members) for name, members in structures.members.items()},
+        "conventions": conventions(2.0),
+        "models": models,
+    }
+    masks = [(contender.name, run.masks) for contender, run in zip(contenders, runs)]
+    return Comparison(facts, cases, [("Reference", references), *masks] if references else [*masks])
+
+
+def verdict(difference: Mapping[str, Any], tolerance: float, cases: int) -> str:
+    """`pass` or `fail` if the whole interval lies on one side of minus `tolerance` points; else `inconclusive`."""
+    if cases < MIN_CASES or difference["ci95"] is None:
+        return "inconclusive"
+    low, high = (100 * bound for bound in difference["ci95"])
+    return "pass" if low >= -tolerance else "fail" if high < -tolerance else "inconclusive"
+
+
+def _case_dice(scores: Scores, names: Sequence[str]) -> dict[str, float | None]:
+    rows = (means(row[None])[-1] for row in table(scores, names, "dice"))
+    return {case: None if np.isnan(dice) else float(dice) for case, dice in zip(scores, rows)}

@@ -1,0 +1,64 @@
+"""Means over cases, with bootstrap confidence intervals."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnunet_dpu.evaluation.metrics import Score
+
+Scores = Mapping[str, Mapping[str, Score]]
+"""By case, then by structure. A structure that is absent from both label maps has no entry."""
+
+METRICS = ("dice", "iou", "hd95", "nsd", "volume_error")
+RESAMPLES = 2000
+
+
+def table(scores: Scores, names: Sequence[str], metric: str) -> np.ndarray:
+    """One metric as (case, structure), NaN where a structure is absent."""
+    rows = [[getattr(case[name], metric) if name in case else np.nan for name in names] for case in scores.values()]
+    return np.array(rows, float).reshape(len(scores), len(names))
+
+
+def means(values: np.ndarray, counts: np.ndarray | None = None) -> np.ndarray:
+    """Each structure's mean over cases and, last, the mean of those, which is how nnU-Net averages.
+
+    Args:
+        values: From `table`.
+        counts: (..., case): how often each case counts. By default, once.
+    """
+    counts = np.ones(len(values)) if counts is None else counts
+    with np.errstate(invalid="ignore", divide="ignore"):
+        each = (counts @ np.nan_to_num(values)) / (counts @ ~np.isnan(values))
+        overall = np.nansum(each, -1, keepdims=True) / (~np.isnan(each)).sum(-1, keepdims=True)
+    return np.concatenate([each, overall], -1)
+
+
+def estimates(values: np.ndarray, baseline: np.ndarray | None = None) -> list[dict[str, Any]]:
+    """`means`, less those of `baseline` on the same cases, each with its 95% interval. None where undefined."""
+
+    def statistic(counts: np.ndarray | None) -> np.ndarray:
+        return means(values, counts) - (0 if baseline is None else means(baseline, counts))
+
+    rng, cases = np.random.default_rng(0), len(values)
+    draws = np.concatenate(
+        [statistic(rng.multinomial(cases, np.full(cases, 1 / cases), RESAMPLES // 20).astype(float)) for _ in range(20)]
+    )
+    results = []
+    for mean, column in zip(statistic(None), draws.T):
+        known = not np.isnan(mean)
+        interval = np.nanpercentile(column, [2.5, 97.5]).tolist() if known and cases > 1 else None
+        results.append({"mean": float(mean) if known else None, "ci95": interval})
+    return results
+
+
+def summarise(scores: Scores, names: Sequence[str]) -> dict[str, Any]:
+    """Every metric for each structure and for their mean, with the counts of cases and misses."""
+    columns: list[dict[str, Any]] = [{} for _ in range(len(names) + 1)]
+    for metric in METRICS:
+        for column, estimate in zip(columns, estimates(table(scores, names, metric))):
+            column[metric] = estimate
+    missed = table(scores, names, "miss")
+    for column, flags in zip(columns, [*missed.T, missed]):
+        column |= {"scored": int((~np.isnan(flags)).sum()), "misses": int(np.nansum(flags))}
+    return {"cases": len(scores), "mean": columns[-1], "structures": dict(zip(names, columns))}

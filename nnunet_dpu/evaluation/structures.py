@@ -1,0 +1,33 @@
+"""The classes or regions that are scored."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.files import read_json
+
+
+@dataclass(frozen=True)
+class Structures:
+    """The label values that make up each named structure, and the ignore label."""
+
+    members: Mapping[str, tuple[int, ...]]
+    ignore: int | None = None
+
+    @classmethod
+    def from_labels(cls, labels: Mapping[str, Any]) -> "Structures":
+        """From the `labels` of nnU-Net's dataset.json."""
+        values = {name: tuple(map(int, v if isinstance(v, list | tuple) else [v])) for name, v in labels.items()}
+        ignore = values.pop("ignore", [None])[0]
+        return cls({name: members for name, members in values.items() if any(members)}, ignore)
+
+    @classmethod
+    def from_file(cls, dataset_json: Path) -> "Structures":
+        """From a dataset.json."""
+        content = read_json(dataset_json)
+        try:
+            return cls.from_labels(content["labels"])
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise DPUError(f'{dataset_json} needs "labels" such as {{"background": 0, "liver": 1}}.') from error

@@ -1,0 +1,108 @@
+"""The ONNX graph: tracing it, checking it against torch, and packing it into a model file."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from nnunet_dpu import __version__
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.runtime.engine import Engine, usable_cores
+from nnunet_dpu.runtime.spec import METADATA_KEY, UNSEALED, ModelSpec, seal
+
+OPSET = 18
+MAX_PARAMETERS = 500_000_000
+"""Protocol buffers, and so single ONNX files, end at 2 GB."""
+
+
+class Ensemble(nn.Module):
+    """The mean logits of a model's folds, as in nnU-Net's predictor."""
+
+    def __init__(self, networks: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(networks)
+        self.eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+
+    def forward(self, image: Tensor) -> Tensor:
+        first, *others = (member(image) for member in self.members)
+        return sum(others, first) / len(self.members) if others else first
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the advice that the exporter and the quantiser give their own developers."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def trace(network: Ensemble, spec: ModelSpec, scratch: Path) -> onnx.ModelProto:
+    """The fp32 graph with constants and norms folded. The batch is free, and so is the size if `spec.stride` is set."""
+    if (parameters := sum(parameter.numel() for parameter in network.parameters())) > MAX_PARAMETERS:
+        raise DPUError(f"{parameters:,} parameters do not fit ONNX's 2 GB. Export fewer folds with -f.")
+    size = [2 * step for step in spec.stride] if spec.stride else spec.patch
+    free = dict.fromkeys(range(2, 2 + len(spec.stride or ())), torch.export.Dim.AUTO) | {0: torch.export.Dim.AUTO}
+    with quietly():
+        try:
+            program = torch.onnx.export(
+                network,
+                (torch.zeros(2, len(spec.channels), *size),),
+                input_names=["image"],
+                output_names=["logits"],
+                dynamic_shapes=(free,),
+                opset_version=OPSET,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise DPUError(f"{type(network.members[0]).__name__} cannot be put into ONNX: {error.__cause__}") from error
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC  # Standard operators only.
+    options.optimized_model_filepath, options.log_severity_level = str(scratch / "folded.onnx"), 3
+    onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options, ["CPUExecutionProvider"])  # type: ignore[union-attr]
+    return onnx.load(options.optimized_model_filepath)
+
+
+def pack(graph: onnx.ModelProto, spec: ModelSpec) -> bytes:
+    """The model file. The exporter's annotations, which quote local paths, are left out."""
+    body = graph.graph
+    for part in (body, *body.node, *body.initializer, *body.input, *body.output):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+    body.ClearField("value_info")
+    opsets = [opset for opset in graph.opset_import if opset.domain == ""]
+    model = onnx.helper.make_model(body, opset_imports=opsets, ir_version=9, doc_string=UNSEALED)
+    model.producer_name, model.producer_version = "nnunet-dpu", __version__
+    onnx.helper.set_model_props(model, {METADATA_KEY: spec.to_json()})
+    return seal(model.SerializeToString())
+
+
+def check_against_torch(model: bytes, network: Ensemble, spec: ModelSpec) -> None:
+    """Stop unless ONNX Runtime and torch give the same logits, on the patch and on another size that is allowed."""
+    engine = Engine(model, device="cpu", threads=usable_cores())
+    for size in filter(None, [spec.patch, spec.stride]):
+        image = np.random.default_rng(0).standard_normal((1, len(spec.channels), *size), np.float32)
+        expected, found = network(torch.from_numpy(image)).numpy(), engine(image)
+        error = np.abs(found - expected).max() / max(np.abs(expected).max(), 1)
+        if not error < 2e-3:
+            raise DPUError(
+                f"The exported network differs from torch by {error:.2g} of the largest logit. Nothing was written."
+            )
+
+
+def cost(network: Ensemble, spec: ModelSpec) -> dict[str, int]:
+    """Parameters, and multiply-accumulates a patch."""
+    with FlopCounterMode(display=False) as counter:
+        network(torch.zeros(1, len(spec.channels), *spec.patch))
+    return {"parameters": sum(p.numel() for p in network.parameters()), "macs": counter.get_total_flops() // 2}

@@ -1,0 +1,59 @@
+"""Static INT8 quantisation."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnxruntime import quantization
+
+from nnunet_dpu.export.graph import quietly
+from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.channels import read_channels
+from nnunet_dpu.runtime.preparation import prepare
+from nnunet_dpu.runtime.spec import ModelSpec
+
+CALIBRATION_PATCHES, CALIBRATION_VOXELS = 48, 2**24
+
+
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, patches: Iterable[np.ndarray]) -> None:
+        self._inputs = ({"image": patch} for patch in patches)
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self._inputs, None)
+
+
+def calibration_patches(cases: Sequence[Case], spec: ModelSpec) -> Iterator[np.ndarray]:
+    """Seeded random patches, one from each case in turn."""
+    rng, size = np.random.default_rng(0), [1, *spec.patch][-3:]
+    count = int(np.clip(CALIBRATION_VOXELS // np.prod(size), 8, CALIBRATION_PATCHES))
+    for index in np.resize(rng.permutation(len(cases)), count):
+        with cases[index].named_errors():
+            scans = cases[index].open()
+            prepared = prepare(read_channels(scans, spec)[0], scans[0].grid, spec, cases[index].name)
+        if prepared is not None:
+            lacking = np.maximum(size - np.array(prepared.image.shape[1:]), 0)
+            image = np.pad(prepared.image, [(0, 0), *zip(lacking // 2, lacking - lacking // 2)])
+            corner = rng.integers(np.array(image.shape[1:]) - size, endpoint=True)
+            yield image[:, *map(slice, corner, corner + size)].reshape(1, -1, *spec.patch)
+
+
+def quantize(graph: onnx.ModelProto, patches: Iterable[np.ndarray], scratch: Path) -> onnx.ModelProto:
+    """Unsigned 8-bit activations, and per-channel weights within ±64.
+
+    CPUs without VNNI add pairs of products in 16 bits. 2 · 255 · 64 fits, so they saturate nowhere.
+    """
+    onnx.save(graph, scratch / "fp32.onnx")
+    with quietly():
+        quantization.quantize_static(
+            scratch / "fp32.onnx",
+            scratch / "int8.onnx",
+            _Reader(patches),
+            per_channel=True,
+            reduce_range=True,
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+            extra_options={"CalibMovingAverage": True},
+        )
+    return onnx.load(scratch / "int8.onnx")

@@ -1,0 +1,71 @@
+"""Segmenting many cases into a folder."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.files import atomic
+from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.segmenter import Segmenter
+from nnunet_dpu.runtime.stopwatch import Stopwatch
+
+
+class Outcome(NamedTuple):
+    """How one case went: its error if it failed, and its seconds by stage."""
+
+    error: str | None
+    seconds: dict[str, float]
+
+
+def mask_path(case: Case, folder: Path) -> Path:
+    """Where a case's mask goes."""
+    return folder / f"{case.name}{case.ending}"
+
+
+def refuse_replacing(cases: Sequence[Case], folder: Path) -> None:
+    """Stop if any mask would be written over any input."""
+    inputs = {file.resolve() for case in cases for file in case.files}
+    for case in cases:
+        if (output := mask_path(case, folder)).exists():
+            case.check_output(output)
+            if output.resolve() in inputs:
+                raise DPUError(f"The mask {output} would replace a scan. Choose another output folder.")
+
+
+def is_finished(case: Case, folder: Path, *, probabilities: bool) -> bool:
+    """Whether an earlier run wrote all of this case. Files get their final names only when whole."""
+    return mask_path(case, folder).exists() and (not probabilities or (folder / f"{case.name}.npz").exists())
+
+
+def segment_cases(
+    segmenter: Segmenter, cases: Sequence[Case], folder: Path, *, probabilities: bool = False
+) -> Iterator[Outcome]:
+    """Segment one case a thread, and yield their outcomes in order. A case that fails does not stop the others."""
+    side_by_side = len(cases) >= segmenter.threads > 1
+
+    def segment(case: Case) -> Outcome:
+        watch = Stopwatch()
+        try:
+            with case.named_errors():
+                with watch("read"):
+                    scans = case.open()
+                result = segmenter.segment_scans(
+                    scans, name=case.name, probabilities=probabilities, alone=not side_by_side, watch=watch
+                )
+                with watch("write"):
+                    if (chances := result.probabilities) is not None:
+                        with atomic(folder / f"{case.name}.npz") as partial:
+                            np.savez_compressed(partial, probabilities=chances[0] if len(chances) == 1 else chances)
+                    with atomic(mask_path(case, folder)) as partial:
+                        scans[0].save(result.mask, partial)
+        except DPUError as error:
+            return Outcome(str(error), watch.seconds)
+        return Outcome(None, watch.seconds)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(segmenter.threads if side_by_side else 2) as pool:
+        yield from pool.map(segment, cases)

@@ -1,0 +1,112 @@
+"""Where voxels lie in the patient, and turning a scan to lie as a model's training scans did."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnunet_dpu.errors import DPUError
+
+MAX_VOXELS = 2**30
+"""In a scan, over all its frames and channels, before and after resampling."""
+
+_LETTERS = ("LR", "PA", "IS")
+_TIE_BREAK = np.array([[0, 3.1, 1.7], [-2.3, 0, 4.3], [0.7, -5.9, 0]]) * 1e-4
+"""Settles 45° and 90° cases by anatomy, so that the order in which a file stores its axes never does."""
+
+
+def check_size(shape: Sequence[int], what: str, remedy: str = "") -> None:
+    """Refuse an array that is empty or over the limit, before it is allocated."""
+    if min(shape) < 1 or math.prod(int(n) for n in shape) > MAX_VOXELS:
+        size = " × ".join(str(n) for n in shape if n != 1)
+        raise DPUError(f"{what} {size} voxels; the limits are 1 and {MAX_VOXELS:,}. {remedy}".strip())
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A transposition, then flips, of an array's last three axes."""
+
+    order: tuple[int, ...] = (0, 1, 2)
+    flips: tuple[bool, ...] = (False, False, False)
+
+    def __call__(self, array: np.ndarray) -> np.ndarray:
+        """A view, so that writing to it fills `array`."""
+        lead = array.ndim - 3
+        turned = array.transpose(*range(lead), *(lead + axis for axis in self.order))
+        return turned[(..., *(slice(None, None, -1 if flip else 1) for flip in self.flips))]
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A voxel grid, with axes in nnU-Net's order: (z, y, x), the file's first axis last.
+
+    Attributes:
+        spacing: In millimetres, or None for a picture.
+        direction: A unit column an axis, in RAS coordinates; None if the file does not say.
+        origin: The first voxel's position in RAS coordinates.
+    """
+
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...] | None
+    direction: np.ndarray | None = None
+    origin: np.ndarray | tuple[float, ...] = (0.0, 0.0, 0.0)
+
+    def __post_init__(self) -> None:
+        if self.spacing is not None and not all(0 < step < math.inf for step in self.spacing):
+            raise DPUError(f"The voxel spacing is {self.spacing}. Expected positive numbers.")
+        if self.direction is not None and not abs(np.linalg.det(self.direction)) > 0.1:
+            raise DPUError("The header's orientation is degenerate: its axes are missing or parallel.")
+
+    @property
+    def orientation(self) -> str | None:
+        """The nearest anatomical direction of the file's first, second and third axis, such as `LPS`."""
+        if self.direction is None:
+            return None
+        turn = closest_turn(self.direction, np.eye(3))
+        letters = {axis: _LETTERS[world][not flip] for world, (axis, flip) in enumerate(zip(turn.order, turn.flips))}
+        return letters[2] + letters[1] + letters[0]
+
+    def turn_onto(self, other: "Grid") -> Turn:
+        """The turn that lays this grid's voxels on `other`'s. Raises if more than axis order and flips differ."""
+        ours, theirs = self.direction, other.direction
+        turn = Turn() if ours is None or theirs is None else closest_turn(ours, theirs)
+        order, steps = list(turn.order), np.array(self.spacing or (1, 1, 1))
+        long = np.array(other.shape) > 1
+        if tuple(self.shape[axis] for axis in order) != other.shape:
+            raise DPUError(f"its shape is {self.shape[::-1]}, not {other.shape[::-1]}")
+        if (
+            self.spacing
+            and other.spacing
+            and not np.allclose(steps[order][long], np.array(other.spacing)[long], rtol=1e-3)
+        ):
+            raise DPUError(
+                f"its spacing is {steps[::-1].round(4).tolist()}, not {np.round(other.spacing[::-1], 4).tolist()}"
+            )
+        if ours is not None and theirs is not None:
+            if not np.allclose((ours[:, order] * np.where(turn.flips, -1, 1))[:, long], theirs[:, long], atol=1e-3):
+                raise DPUError("it is rotated")
+            corner = self.origin + (ours * steps * (np.array(self.shape) - 1))[:, order] @ np.array(turn.flips)
+            if (shift := np.linalg.norm(corner - other.origin)) > 0.1 * steps.min():
+                raise DPUError(f"it is shifted by {shift:.3g} mm")
+        return turn
+
+
+def direction_of(orientation: str) -> np.ndarray:
+    """The inverse of `Grid.orientation`."""
+    signs = {letter: sign * row for pair, row in zip(_LETTERS, np.eye(3)) for letter, sign in zip(pair, (-1, 1))}
+    columns = np.array([signs.get(letter, np.zeros(3)) for letter in orientation[::-1]]).T
+    if len(orientation) != 3 or np.linalg.det(columns) == 0:
+        raise DPUError(
+            f"{orientation!r} is not an orientation. Expected one letter each of L/R, P/A and I/S, as in LPS."
+        )
+    return columns
+
+
+def closest_turn(direction: np.ndarray, target: np.ndarray, pinned: tuple[int, int] | None = None) -> Turn:
+    """The turn that best aligns axes with `target`'s. `pinned` says that one axis must become a certain other."""
+    cosines = (direction.T @ (target + _TIE_BREAK @ target)).tolist()
+    orders = [order for order in itertools.permutations(range(3)) if pinned is None or order[pinned[1]] == pinned[0]]
+    best = max(orders, key=lambda order: sum(abs(cosines[axis][goal]) for goal, axis in enumerate(order)))
+    return Turn(best, tuple(cosines[axis][goal] < 0 for goal, axis in enumerate(best)))

@@ -1,0 +1,136 @@
+"""From a scan's voxels to the network's input: turn, crop, normalise and resample, as nnU-Net does."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.runtime.grid import Grid, Turn, check_size, closest_turn, direction_of
+from nnunet_dpu.runtime.resampling import Resize
+from nnunet_dpu.runtime.spec import ModelSpec
+
+SCHEMES = (
+    "ZScoreNormalization",
+    "CTNormalization",
+    "NoNormalization",
+    "RescaleTo01Normalization",
+    "RGBTo01Normalization",
+)
+Box = tuple[slice, ...]
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The network's input, and the way back.
+
+    Attributes:
+        image: (channel, z, y, x) in the network's axes and spacing.
+        turn: From the scan's axes to the network's.
+        crop: The part of the turned scan that `image` covers.
+        back: From `image`'s grid to that part's.
+    """
+
+    image: np.ndarray
+    turn: Turn
+    crop: Box
+    back: Resize
+
+
+def prepare(voxels: np.ndarray, grid: Grid, spec: ModelSpec, name: object = "The scan") -> Prepared | None:
+    """Prepare one frame (channel, z, y, x), which is left unchanged. Returns None if it shows nothing."""
+    turn = model_turn(grid, spec)
+    voxels = _finite(turn(voxels), name)
+    if all(channel.min() == channel.max() for channel in voxels):
+        return None
+    inside = (voxels != 0).any(0)
+    crop = bounding_box(inside)
+    mask = _filled(inside[crop]) if any(channel["use_mask"] for channel in spec.channels) else None
+    shape, spacing = inside[crop].shape, _spacing(grid, turn, spec)
+    del inside
+    target = [spacing[0], *spec.spacing][-3:]
+    new_shape = [round(old / new * size) for old, new, size in zip(spacing, target, shape)]
+    remedy = f"Its spacing is {np.round(spacing, 5).tolist()}: is that in millimetres?"
+    check_size([len(voxels), *new_shape], "At the model's spacing it would have", remedy)
+    resize = Resize((shape, new_shape), (spacing, target), **spec.image_resampling)
+    channels = [resize(_normalised(values[crop], mask, **channel)) for values, channel in zip(voxels, spec.channels)]
+    image = np.stack(channels) if len(channels) > 1 else channels[0][None]
+    return Prepared(image, turn, crop, Resize((new_shape, shape), (target, spacing), **spec.logit_resampling))
+
+
+def bounding_box(mask: np.ndarray) -> Box:
+    """The smallest box around the true voxels of a 3D mask, of which there must be one."""
+    plane = mask.any(0)
+    lines = (mask.any((1, 2)), plane.any(1), plane.any(0))
+    return tuple(slice(int(line.argmax()), len(line) - int(line[::-1].argmax())) for line in lines)
+
+
+def model_turn(grid: Grid, spec: ModelSpec) -> Turn:
+    """How to turn a scan so that it lies as the training scans did. If either is unknown, as nnU-Net would."""
+    ours = theirs = np.eye(3)
+    if grid.direction is not None and spec.orientation is not None:
+        ours, theirs = grid.direction, direction_of(spec.orientation)
+    flat, pinned = len(spec.patch) == 2, None
+    thick, trained_thick = _thick_axis(grid.spacing or (1, 1, 1), 1.5), _thick_axis(spec.native_spacing, 2)
+    if flat and grid.shape.count(1) == 1:
+        pinned = (grid.shape.index(1), 0)
+    elif thick is not None and trained_thick is not None:
+        # A 3D network is better served by true anatomy when the slices are plainly axial, coronal or sagittal.
+        oblique = np.abs(ours[:, thick]).max() < 0.99
+        pinned = (thick, trained_thick) if flat or oblique else None
+    return closest_turn(ours, theirs[:, spec.transpose], pinned)
+
+
+def _thick_axis(spacing: tuple[float, ...] | list[float], factor: float) -> int | None:
+    return int(np.argmax(spacing)) if max(spacing) > factor * sorted(spacing)[1] else None
+
+
+def _spacing(grid: Grid, turn: Turn, spec: ModelSpec) -> list[float]:
+    if spec.reader == "pixels":
+        return [999.0, 1.0, 1.0]
+    if grid.spacing is None and spec.native_spacing[1:] != [1, 1]:
+        raise DPUError("It is a picture with no voxel spacing, and this model needs one. Use NIfTI, NRRD or DICOM.")
+    return [(grid.spacing or (1.0, 1.0, 1.0))[axis] for axis in turn.order]
+
+
+def _finite(voxels: np.ndarray, name: object) -> np.ndarray:
+    if voxels.dtype.kind not in "biuf":
+        raise DPUError(f"Its voxels are of type {voxels.dtype}. Expected real numbers.")
+    if voxels.dtype.kind != "f" or (finite := np.isfinite(voxels)).all():
+        return voxels
+    logger.warning("%s: %d NaN or infinite voxels were taken as background.", name, finite.size - finite.sum())
+    return np.where(finite, voxels, voxels.min((1, 2, 3), keepdims=True, where=finite, initial=0))
+
+
+def _filled(mask: np.ndarray) -> np.ndarray:
+    import SimpleITK  # Slow to import, and few models normalise within a mask.
+
+    return SimpleITK.GetArrayFromImage(SimpleITK.BinaryFillhole(SimpleITK.GetImageFromArray(mask.astype(np.uint8)))) > 0
+
+
+def _normalised(
+    values: np.ndarray, mask: np.ndarray | None, *, name: str, scheme: str, use_mask: bool, intensities: dict[str, Any]
+) -> np.ndarray:
+    image = values.astype(np.float32, order="C")
+    offset, scale = 0.0, 1.0
+    if scheme == "ZScoreNormalization":
+        counted = image[mask] if use_mask else image
+        offset, scale = counted.mean(), counted.std()
+    elif scheme == "CTNormalization":
+        np.clip(image, intensities["percentile_00_5"], intensities["percentile_99_5"], out=image)
+        offset, scale = intensities["mean"], intensities["std"]
+    elif scheme == "RescaleTo01Normalization":
+        offset, scale = image.min(), np.ptp(image)
+    elif scheme == "RGBTo01Normalization":
+        scale = 65535 if values.dtype == np.uint16 and image.max() > 255 else 255
+        if image.min() < 0 or image.max() > scale:
+            raise DPUError(f"Channel {name} runs from {image.min():g} to {image.max():g}. Expected colours, 0 to 255.")
+    if not np.isfinite(scale):
+        raise DPUError(f"Channel {name} reaches {np.abs(values).max():g}, which is too large to normalise.")
+    image -= offset
+    image /= max(scale, 1e-8)
+    if use_mask and mask is not None and scheme == "ZScoreNormalization":
+        image *= mask
+    return image

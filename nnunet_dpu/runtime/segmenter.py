@@ -1,0 +1,160 @@
+"""The Python API, and the one pipeline behind it and the command line."""
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.files import atomic
+from nnunet_dpu.runtime.cases import find_cases
+from nnunet_dpu.runtime.channels import read_channels
+from nnunet_dpu.runtime.engine import Engine, usable_cores
+from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
+from nnunet_dpu.runtime.grid import check_size
+from nnunet_dpu.runtime.preparation import Prepared, prepare
+from nnunet_dpu.runtime.restoration import restore
+from nnunet_dpu.runtime.spec import METADATA_KEY, ModelSpec, read_model
+from nnunet_dpu.runtime.stopwatch import Stopwatch
+from nnunet_dpu.runtime.tiling import logit_tiles, plan_windows
+
+if TYPE_CHECKING:
+    import SimpleITK
+
+LARGE_SCAN, LARGE_PATCH = 2**24, 2**19
+"""Voxels from which scans take turns, each with all threads, so that memory does not grow with the cores."""
+
+
+class Result(NamedTuple):
+    """A mask (frame, z, y, x) and, if wanted, probabilities (frame, head, z, y, x)."""
+
+    mask: np.ndarray
+    probabilities: np.ndarray | None
+
+
+class Segmenter:
+    """An exported model, loaded once. Safe to call from several threads.
+
+    Args:
+        model: A file from `nnunet-dpu export` or `nnunet-dpu distill`.
+        device: `cpu`, `cuda` or `cuda:N`.
+        threads: CPU threads; by default all that the process may use.
+        mirror: Average over mirrored inputs, as nnU-Net does by default. 4 times slower in 2D, 8 times in 3D.
+        sliding_window: Use nnU-Net's windows even for a student, which needs none.
+
+    Example:
+        >>> segmenter = Segmenter("model.onnx")
+        >>> mask = segmenter.segment_file("scan.nii.gz", "mask.nii.gz")
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        mirror: bool = False,
+        sliding_window: bool = False,
+    ) -> None:
+        if threads is not None and threads < 1:
+            raise DPUError(f"threads is {threads}. Expected 1 or more.")
+        content = read_model(Path(model))
+        self.threads = threads or usable_cores()
+        self._single = Engine(content, device=device, threads=1)
+        self._parallel = (
+            Engine(content, device=device, threads=self.threads)
+            if device == "cpu" and self.threads > 1
+            else self._single
+        )
+        self.spec = ModelSpec.from_json(self._single.session.get_modelmeta().custom_metadata_map[METADATA_KEY], model)
+        self._mirror_axes = self.spec.mirror_axes if mirror else []
+        self._blend = sliding_window or self.spec.stride is None
+        self._large = threading.Lock()
+
+    def segment_file(self, path: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> np.ndarray:
+        """Segment a file or a folder with one DICOM series; for several channels, name the `_0000` file.
+
+        Returns:
+            The mask, shaped as SimpleITK would read it: (y, x), (z, y, x) or (frame, z, y, x). It is also written to
+            `output`, whose extension must be that of the scan's format.
+        """
+        case, *others = find_cases(Path(path), len(self.spec.channels))
+        if others:
+            raise DPUError(f"{path} holds {len(others) + 1} cases. Name one, or use `nnunet-dpu predict`.")
+        with case.named_errors():
+            scans = case.open()
+            if output is not None:
+                case.check_output(Path(output))
+            mask = self.segment_scans(scans, name=case.name).mask
+            if output is not None:
+                with atomic(Path(output)) as partial:
+                    scans[0].save(mask, partial)
+        return scans[0].natural(mask)
+
+    def segment_image(self, *channels: "SimpleITK.Image") -> "SimpleITK.Image":
+        """Segment a SimpleITK image, or one a channel. The mask has the first image's geometry."""
+        from nnunet_dpu.runtime.formats import itk
+
+        return itk.mask_image(self.segment_scans([itk.scan_from_image(image) for image in channels]).mask, channels[0])
+
+    def segment_array(self, array: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
+        """Segment (z, y, x) or (y, x) voxels, with a leading channel axis if the model has several.
+
+        Args:
+            array: Lying as the training scans did, as `SimpleITK.GetArrayFromImage` returns them.
+            spacing: Millimetres along each axis of `array`, which is the reverse of SimpleITK's `GetSpacing`.
+        """
+        scan = scan_from_array(np.asarray(array), spacing)
+        return scan.natural(self.segment_scans([scan]).mask)
+
+    def segment_scans(
+        self,
+        scans: Sequence[Scan],
+        *,
+        name: str = "The scan",
+        probabilities: bool = False,
+        alone: bool = True,
+        watch: Stopwatch | None = None,
+    ) -> Result:
+        """The pipeline, for the files of one case. Unless `alone`, other threads are taken to keep the cores busy."""
+        spec, grid, watch = self.spec, scans[0].grid, watch or Stopwatch()
+        large = math.prod(grid.shape) * scans[0].frames > LARGE_SCAN or math.prod(spec.patch) > LARGE_PATCH
+        with self._large if large else contextlib.nullcontext():
+            with watch("read"):
+                frames = list(read_channels(scans, spec))
+            mask = np.zeros((len(frames), *grid.shape), np.uint8 if max(spec.head_labels) < 255 else np.uint16)
+            chances = None
+            if probabilities:
+                shape = (len(frames), len(spec.head_labels), *grid.shape)
+                check_size(shape, "Its probabilities would have", "Predict it without them.")
+                chances = np.zeros(shape, np.float32)
+                chances[:, 0] = not spec.regions
+            for index in range(len(frames)):
+                with watch("prepare"):
+                    prepared = prepare(frames.pop(0), grid, spec, name)
+                if prepared is not None:
+                    engine = self._parallel if alone or large else self._single
+                    with watch("restore"):
+                        self._fill(prepared, engine, watch, mask[index], None if chances is None else chances[index])
+        return Result(mask, chances)
+
+    def _fill(
+        self, prepared: Prepared, engine: Engine, watch: Stopwatch, mask: np.ndarray, chances: np.ndarray | None
+    ) -> None:
+        def network(images: np.ndarray) -> np.ndarray:
+            with watch("network"):
+                if len(self.spec.patch) == 2:
+                    return engine(images[:, :, 0], self._mirror_axes)[:, :, None]
+                return engine(images, self._mirror_axes)
+
+        mask = prepared.turn(mask)[prepared.crop]
+        chances = None if chances is None else prepared.turn(chances)[:, *prepared.crop]
+        windows = plan_windows(prepared.back.axes, self.spec, blend=self._blend)
+        for tile, logits in logit_tiles(prepared, windows, network, engine.batch_size([w[0].size for w in windows])):
+            restore(logits, tile, prepared.back, self.spec, mask, chances)
+            del logits  # Frees the window's answer before the next is computed.

@@ -1,0 +1,85 @@
+"""The model file: ordinary ONNX, whose metadata holds all that the pipeline needs. See `docs/deploying.md`."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from isal.isal_zlib import crc32
+
+from nnunet_dpu.errors import DPUError
+
+FORMAT_VERSION = 1
+METADATA_KEY = "nnunet_dpu"
+UNSEALED = "nnunet-dpu model, crc32 00000000"
+"""The ONNX `doc_string`, which comes before the weights in the file. `seal` fills in the checksum."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """What a network expects and answers. Per-axis values are in the network's axis order.
+
+    Attributes:
+        channels: Each input channel's `name`, normalisation `scheme`, `use_mask` and CT `intensities`.
+        labels: nnU-Net's names for the labels or regions.
+        head_labels: The label that each output channel writes into the mask.
+        regions: Whether the outputs are sigmoids, painted in order, and not one softmax.
+        reader: How nnU-Net read the training files: `itk`, `nibabel`, or `pixels` for images without spacing.
+        orientation: Where the training files' first, second and third axes point, such as `LPS`; None if unknown.
+        transpose: The network's axes, as indices into nnU-Net's (z, y, x).
+        native_spacing: The training scans' median spacing.
+        spacing: The network's spacing. A 2D network has none along the slice axis.
+        image_resampling: nnU-Net's `order`, `order_z` and `force_separate_z` for the image.
+        logit_resampling: The same for the logits.
+        stride: The multiple of which the input size must be, or None if it must be the patch.
+        about: Facts for people, which prediction does not use.
+    """
+
+    channels: list[dict[str, Any]]
+    labels: dict[str, int | list[int]]
+    head_labels: list[int]
+    regions: bool
+    reader: Literal["itk", "nibabel", "pixels"]
+    orientation: str | None
+    transpose: list[int]
+    native_spacing: list[float]
+    spacing: list[float]
+    image_resampling: dict[str, Any]
+    logit_resampling: dict[str, Any]
+    patch: list[int]
+    stride: list[int] | None
+    mirror_axes: list[int]
+    about: dict[str, Any]
+
+    def to_json(self) -> str:
+        """The metadata value."""
+        return json.dumps({"version": FORMAT_VERSION, **vars(self)})
+
+    @classmethod
+    def from_json(cls, text: str, name: object) -> "ModelSpec":
+        """Parse the metadata value of the file `name`."""
+        fields = json.loads(text)
+        if (version := fields.pop("version")) > FORMAT_VERSION:
+            raise DPUError(
+                f"{name} has format {version}, and this nnunet-dpu reads up to {FORMAT_VERSION}. Upgrade it."
+            )
+        return cls(**fields)
+
+
+def seal(model: bytes) -> bytes:
+    """Write the checksum into a serialised model."""
+    return model.replace(UNSEALED.encode(), f"{UNSEALED[:-8]}{crc32(model):08x}".encode(), 1)
+
+
+def read_model(path: Path) -> bytes:
+    """The bytes of a model file, if it is ours and whole."""
+    if path.is_dir():
+        raise DPUError(f"{path} is a folder. Make a model file from it with `nnunet-dpu export`.")
+    model = path.read_bytes()
+    mark = re.search(UNSEALED[:-8].encode() + b"([0-9a-f]{8})", model[:512])
+    if mark is None:
+        raise DPUError(f"{path} is not an nnunet-dpu model. Make one with `nnunet-dpu export`.")
+    if crc32(memoryview(model)[mark.end() :], crc32(model[: mark.start(1)] + b"0" * 8)) != int(mark[1], 16):
+        raise DPUError(f"{path} is truncated, damaged or edited: its checksum is wrong. Copy or export it again.")
+    return model

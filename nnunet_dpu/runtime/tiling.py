@@ -1,0 +1,159 @@
+"""Running the network window by window, and handing on each tile of the output as soon as its logits are known.
+
+No array ever holds every class for every voxel.
+"""
+
+import itertools
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import IO
+
+import numpy as np
+
+from nnunet_dpu.runtime.preparation import Box, Prepared
+from nnunet_dpu.runtime.resampling import AxisResize, shifted
+from nnunet_dpu.runtime.spec import ModelSpec
+
+WINDOW_VALUES = 2**26
+"""A window grows beyond the patch only while its logits and features stay below this many numbers."""
+PENDING_BYTES = 2**29
+"""Unfinished sums beyond this wait in temporary files."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """One axis of a tile: its output voxels, the logits that they read, and how many windows add to those."""
+
+    outputs: slice
+    sources: slice
+    windows: int
+
+
+@dataclass
+class Window:
+    """One axis of a window. It starts below zero where the image is padded."""
+
+    start: int
+    size: int
+    weights: np.ndarray | None = None
+    spans: list[Span] = field(default_factory=list)
+
+    def overlap(self, span: slice) -> slice:
+        return slice(max(span.start, self.start), min(span.stop, self.start + self.size))
+
+
+def plan_windows(back: Sequence[AxisResize], spec: ModelSpec, *, blend: bool) -> list[list[Window]]:
+    """The windows along each axis.
+
+    With `blend` they are nnU-Net's: the patch, half overlapping, under a Gaussian. Otherwise they are as large as
+    memory allows, and each voxel is taken from the nearest, which suits a network whose norms are folded.
+    """
+    patch, stride = [1, *spec.patch][-3:], [1, *(spec.stride or spec.patch)][-3:]
+    # Padding as nnU-Net does, less whole strides, keeps the pooling grid where it would be.
+    pads = [max(size - axis.old, 0) // 2 for size, axis in zip(patch, back)]
+    sizes = patch
+    if not blend:
+        pads = [pad % step for pad, step in zip(pads, stride)]
+        sizes = [math.ceil((axis.old + pad) / step) * step for axis, pad, step in zip(back, pads, stride)]
+        sizes[0] = sizes[0] if len(spec.patch) == 3 else 1
+        while math.prod(sizes) * (len(spec.head_labels) + 32) > WINDOW_VALUES and any(map(int.__gt__, sizes, patch)):
+            longest = max(range(3), key=lambda axis: sizes[axis] / patch[axis])
+            sizes[longest] -= stride[longest]
+    steps = [size / 2 if blend else size - planned / 4 for size, planned in zip(sizes, patch)]
+    return [_along(*axis, blend) for axis in zip(back, sizes, steps, pads)]
+
+
+def _along(axis: AxisResize, size: int, step: float, pad: int, blend: bool) -> list[Window]:
+    travel = max(axis.old - size, 0)
+    count = math.ceil(travel / max(step, 1))
+    windows = [Window(round(travel / max(count, 1) * index) - pad, size) for index in range(count + 1)]
+    # Each window owns the outputs nearest to its centre.
+    borders = [
+        (left.start + right.start + size) / 2 * axis.new / axis.old for left, right in itertools.pairwise(windows)
+    ]
+    starts = np.array([window.start for window in windows])
+    for owner, (low, high) in zip(windows, itertools.pairwise([0, *map(round, borders), axis.new])):
+        if low < high:
+            sources = axis.sources(slice(low, high))
+            touching = windows[starts.searchsorted(sources.start - size, "right") : starts.searchsorted(sources.stop)]
+            adding = [owner] if not blend and owner.overlap(sources) == sources else touching
+            for window in adding:
+                window.spans.append(Span(slice(low, high), sources, len(adding)))
+    if any(span.windows > 1 for window in windows for span in window.spans):
+        bell = np.exp(-0.5 * ((np.arange(size) - size // 2) / (size / 8)) ** 2)
+        total = np.zeros(axis.old)
+        for window in windows:
+            total[window.start : window.start + size] += bell
+        for window in windows:
+            window.weights = (bell / total[window.start : window.start + size]).astype(np.float32)
+    return windows
+
+
+class _Sum:
+    """The logits of a tile that waits for more windows."""
+
+    def __init__(self, shape: tuple[int, ...], missing: int, *, on_disk: bool) -> None:
+        self.shape, self.missing, self.resident = shape, missing, 0 if on_disk else 4 * math.prod(shape)
+        self._store: np.ndarray | IO[bytes] = np.zeros(shape, np.float32)
+        if on_disk:
+            zeros, self._store = self._store, tempfile.TemporaryFile()  # noqa: SIM115 (closes with this object)
+            zeros.tofile(self._store)
+
+    def open(self) -> np.ndarray:
+        if isinstance(self._store, np.ndarray):
+            return self._store
+        return np.memmap(self._store, np.float32, "r+", shape=self.shape)
+
+
+def logit_tiles(
+    prepared: Prepared, windows: list[list[Window]], network: Callable[[np.ndarray], np.ndarray], batch_size: int
+) -> Iterator[tuple[Box, np.ndarray]]:
+    """Yield each tile's box in the cropped scan, and the logits (head, z, y, x) that it reads, valid until the next."""
+    pending: dict[tuple[int, ...], _Sum] = {}
+    positions = itertools.product(*windows)
+    while batch := list(itertools.islice(positions, batch_size)):
+        answers = network(_cut(prepared.image, batch))
+        for index, position in enumerate(batch):
+            for spans in itertools.product(*(window.spans for window in position)):
+                if (logits := _add(pending, spans, position, answers[index])) is not None:
+                    yield tuple(span.outputs for span in spans), logits
+                    del logits
+        del answers  # With many classes, two answers at once would be most of the memory.
+
+
+def _cut(image: np.ndarray, batch: Sequence[Sequence[Window]]) -> np.ndarray:
+    images = np.zeros((len(batch), len(image), *(window.size for window in batch[0])), np.float32)
+    for target, position in zip(images, batch):
+        box = [window.overlap(slice(0, size)) for window, size in zip(position, image.shape[1:])]
+        target[:, *(shifted(part, window.start) for part, window in zip(box, position))] = image[:, *box]
+    return images
+
+
+def _add(
+    pending: dict[tuple[int, ...], _Sum], spans: Sequence[Span], position: Sequence[Window], answer: np.ndarray
+) -> np.ndarray | None:
+    """Add a window's answer to one tile. Returns the tile's logits if they are now complete."""
+    shared = [window.overlap(span.sources) for window, span in zip(position, spans)]
+    local = [shifted(part, window.start) for part, window in zip(shared, position)]
+    needed = math.prod(span.windows for span in spans)
+    if needed == 1:
+        return answer[:, *local]
+    weights = np.ones((1, 1, 1), np.float32)
+    for axis, (window, span, part) in enumerate(zip(position, spans, local)):
+        if window.weights is not None and span.windows > 1:
+            weights = weights * window.weights[part].reshape(-1, *[1] * (2 - axis))
+    key = tuple(span.outputs.start for span in spans)
+    if key not in pending:
+        shape = (len(answer), *(span.sources.stop - span.sources.start for span in spans))
+        pending[key] = _Sum(shape, needed, on_disk=sum(tile.resident for tile in pending.values()) >= PENDING_BYTES)
+    total = pending[key].open()
+    target = total[:, *(shifted(part, span.sources.start) for part, span in zip(shared, spans))]
+    for head, values in zip(target, answer[:, *local]):
+        head += values * weights
+    pending[key].missing -= 1
+    if pending[key].missing:
+        return None
+    del pending[key]
+    return total
