@@ -46,7 +46,7 @@ def export(options: Namespace) -> None:
 
     location = locate(options.model)
     model = TrainedModel.load(location.only(options.folds) if options.folds else location.usual_folds())
-    samples = find_samples(model, raw_dataset(model, options.dataset))
+    samples = find_samples(model, raw_dataset(model.setup, options.dataset))
     spec = export_model(model, options.output, samples, precision=options.precision, orientation=options.orientation)
     printing.model(spec, options.output)
 

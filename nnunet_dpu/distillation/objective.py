@@ -1,14 +1,15 @@
 """The training loss: deep supervision, plus a method's terms when the teacher is asked."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from nnunet_dpu.architectures.dpunet import Scales
-from nnunet_dpu.distillation.methods import Lesson, Method
 from nnunet_dpu.distillation.device import autocast
+from nnunet_dpu.distillation.lead import Lead
+from nnunet_dpu.distillation.methods import Lesson, Method
 from nnunet_dpu.distillation.teacher import Teacher
 from nnunet_dpu.losses.reference import Reference
 from nnunet_dpu.losses.supervised import Dice, supervised_loss
@@ -26,6 +27,7 @@ class Objective:
     dice: Dice
     teacher: Teacher | None = None
     method: Method | None = None
+    lead: Lead = field(default_factory=Lead)
     mixed_precision: bool = True
     sum_ranks: Callable[[Tensor], Tensor] | None = None
 
@@ -50,7 +52,11 @@ class Objective:
         ]
         terms = {"supervised": sum(scales[1:], scales[0])}
         if distil and self.method is not None:
-            terms |= self.method(self._lesson(answer, images, reference))
+            lesson = self._lesson(answer, images, reference)
+            with torch.no_grad():
+                ours, theirs = (supervised_loss(s.logits[0], reference, self.dice) for s in (answer, lesson.teacher))
+            self.lead.observe(ours - theirs)
+            terms |= {name: self.lead.weight * term for name, term in self.method(lesson).items()}
         return terms
 
     def _lesson(self, answer: Scales, images: Tensor, reference: Reference) -> Lesson:

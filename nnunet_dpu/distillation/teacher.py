@@ -1,6 +1,7 @@
 """The frozen teacher."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from functools import partial
 
 import torch
@@ -16,7 +17,7 @@ class Teacher:
     """One network or an ensemble. Not a module, so that no `train()`, optimiser or checkpoint can reach it."""
 
     def __init__(self, networks: Sequence[nn.Module], device: torch.device, dimensions: int) -> None:
-        self._networks = [network.eval().requires_grad_(False).to(device) for network in networks]
+        self._networks = [deepcopy(network).eval().requires_grad_(False).to(device) for network in networks]
         for network in self._networks:
             network.to(memory_format=channels_last(dimensions))  # type: ignore[call-overload]
             if device.type == "cpu":

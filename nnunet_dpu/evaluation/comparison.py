@@ -27,11 +27,20 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Contender:
-    """An exported model. With `as_nnunet` it runs with nnU-Net's mirroring and windows."""
+    """An exported model and how to run it. `measured` stands in for a run that was made earlier."""
 
     name: str
     file: Path
-    as_nnunet: bool = False
+    mirror: bool = False
+    sliding_window: bool = False
+    measured: Measurement | None = None
+
+    def run(self, cases: Sequence[Case], folder: Path) -> Measurement:
+        """Segment `cases` into `folder`."""
+        if self.measured is not None:
+            return self.measured
+        logger.info("Running %s on %d cases.", self.name, len(cases))
+        return measure(self.file, cases, folder, mirror=self.mirror, sliding_window=self.sliding_window)
 
 
 @dataclass(frozen=True)
@@ -77,25 +86,14 @@ def compare(
             raise DPUError(f"The models segment different things:{found}")
     if tolerance is None:
         tolerance = AGREEMENT_TOLERANCE if references is None else DICE_TOLERANCE
-    runs: list[Measurement] = []
-    for index, contender in enumerate(contenders):
-        logger.info("Running %s on %d cases.", contender.name, len(cases))
-        runs.append(
-            measure(
-                contender.file,
-                cases,
-                scratch / str(index),
-                mirror=contender.as_nnunet,
-                sliding_window=contender.as_nnunet,
-            )
-        )
+    runs = [contender.run(cases, scratch / str(index)) for index, contender in enumerate(contenders)]
     names = list(structures.members)
     scores = [score_files(references or runs[0].masks, run.masks, structures) for run in runs]
     models = [
         {
             "name": contender.name,
             **{key: spec.about[key] for key in ("parameters", "macs", "precision")},
-            "mirrored": contender.as_nnunet and bool(spec.mirror_axes),
+            "mirrored": contender.mirror and bool(spec.mirror_axes),
             "file_bytes": contender.file.stat().st_size,
             "seconds_per_scan": run.seconds / len(cases),
             "peak_bytes": run.peak_bytes,
@@ -109,9 +107,7 @@ def compare(
         model["dice_difference"] = {"mean": overall, "structures": dict(zip(names, each))}
         model["verdict"] = verdict(overall, tolerance, len(scored))
     leaks = [
-        f"{c.name}'s validation cases {s.about['validation']}."
-        for c, s in zip(contenders, specs)
-        if "validation" in s.about
+        f"{c.name}: validation {s.about['validation']}." for c, s in zip(contenders, specs) if "validation" in s.about
     ]
     facts = {
         "measure": "agreement" if references is None else "dice",

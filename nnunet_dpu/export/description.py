@@ -51,7 +51,7 @@ def describe(model: TrainedModel, orientation: str | None) -> ModelSpec:
         stride=np.prod(network.spec.strides, 0).tolist() if isinstance(network, DPUNet) else None,
         mirror_axes=list(model.mirror_axes),
         about={"trainer": model.trainer, "configuration": setup.configuration_name, "folds": list(model.networks)}
-        | ({"validation": "leaked: its teacher trained on its validation cases"} if model.leaked else {}),
+        | ({"validation": "Dice is leaked, since the teacher trained on the validation cases"} if model.leaked else {}),
     )
 
 

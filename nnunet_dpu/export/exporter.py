@@ -28,6 +28,12 @@ MAX_DICE_SHIFT = 0.1
 logger = logging.getLogger(__name__)
 
 
+def check_output(output: Path) -> None:
+    """Refuse a name that could be something else's."""
+    if output.suffix != ".onnx" or output.is_dir():
+        raise DPUError(f"The output must be a file that ends in .onnx, not {output}.")
+
+
 def export_model(
     model: TrainedModel,
     output: Path,
@@ -37,8 +43,7 @@ def export_model(
     orientation: str | None = None,
 ) -> ModelSpec:
     """Write `model` as one file. `auto` chooses INT8 only if it is shown to keep the Dice."""
-    if output.suffix != ".onnx":
-        raise DPUError(f"The output must be a file that ends in .onnx, not {output}.")
+    check_output(output)
     if orientation is not None:
         direction_of(orientation)
     if precision == "int8" and not samples.training:
@@ -74,7 +79,7 @@ def _choose_precision(
         return quantized, "int8", "as requested, with its Dice unchecked"
     logger.info("Comparing INT8 with fp32 on %d other cases.", len(samples.held_out))
     scores = [_held_out_dice(candidate, spec, samples, scratch) for candidate in (graph, quantized)]
-    moved = f"INT8 moves Dice by {scores[1] - scores[0]:+.2f} points on {len(samples.held_out)} cases that it was not calibrated on"
+    moved = f"INT8 moves Dice by {scores[1] - scores[0]:+.2f} points on {len(samples.held_out)} held-out cases"
     if abs(scores[1] - scores[0]) <= MAX_DICE_SHIFT:
         return quantized, "int8", moved
     return graph, "fp32", f"{moved}, and the limit is {MAX_DICE_SHIFT}"

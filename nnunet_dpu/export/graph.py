@@ -53,7 +53,9 @@ def trace(network: Ensemble, spec: ModelSpec, scratch: Path) -> onnx.ModelProto:
     if (parameters := sum(parameter.numel() for parameter in network.parameters())) > MAX_PARAMETERS:
         raise DPUError(f"{parameters:,} parameters do not fit ONNX's 2 GB. Export fewer folds with -f.")
     size = [2 * step for step in spec.stride] if spec.stride else spec.patch
-    free = dict.fromkeys(range(2, 2 + len(spec.stride or ())), torch.export.Dim.AUTO) | {0: torch.export.Dim.AUTO}
+    free = {0: torch.export.Dim("batch")}
+    for axis, step in enumerate(spec.stride or (), 2):
+        free[axis] = torch.export.Dim(f"cells{axis - 2}") * step
     with quietly():
         try:
             program = torch.onnx.export(

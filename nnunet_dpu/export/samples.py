@@ -9,7 +9,7 @@ from pathlib import Path
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json
 from nnunet_dpu.runtime.cases import Case, find_cases
-from nnunet_dpu.trained.model import TrainedModel
+from nnunet_dpu.trained.model import Setup, TrainedModel
 
 MAX_CHECKED = 40
 
@@ -30,14 +30,14 @@ class Samples:
         return counts.most_common(1)[0][0] if counts else None
 
 
-def raw_dataset(model: TrainedModel, named: Path | None) -> Path | None:
+def raw_dataset(setup: Setup, named: Path | None) -> Path | None:
     """The dataset folder that the user named, or else the model's own in `nnUNet_raw`, if it is there."""
     if named is not None:
         if not (named / "imagesTr").is_dir():
             raise DPUError(f"{named} has no imagesTr. Expected a dataset in nnU-Net's raw layout.")
         return named
     root = os.environ.get("nnUNet_raw")  # noqa: SIM112
-    return folder if root and ((folder := Path(root, model.setup.plans.dataset_name)) / "imagesTr").is_dir() else None
+    return folder if root and ((folder := Path(root, setup.plans.dataset_name)) / "imagesTr").is_dir() else None
 
 
 def known_splits(dataset: Path) -> list[dict[str, list[str]]]:

@@ -1,6 +1,5 @@
 """The network, on ONNX Runtime."""
 
-import itertools
 import os
 import threading
 from collections.abc import Sequence
@@ -63,13 +62,6 @@ class Engine:
         """Windows a pass: a CPU is fastest on what fits its cache, a GPU on many."""
         return max(CUDA_BATCH_VOXELS // int(np.prod(window)), 1) if self._cuda else 1
 
-    def __call__(self, images: np.ndarray, mirror_axes: Sequence[int] = ()) -> np.ndarray:
-        """Logits for (batch, channel, *size), averaged over every way to mirror along `mirror_axes`."""
-        session = self.session
-        logits = session.run(None, {"image": images})[0]
-        for count in range(1, len(mirror_axes) + 1):
-            for axes in itertools.combinations([axis + 2 for axis in mirror_axes], count):
-                logits += np.flip(session.run(None, {"image": np.ascontiguousarray(np.flip(images, axes))})[0], axes)
-        if mirror_axes:
-            logits /= 2 ** len(mirror_axes)
-        return logits
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        """Logits for (batch, channel, *size)."""
+        return self.session.run(None, {"image": images})[0]

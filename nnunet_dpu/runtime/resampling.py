@@ -13,7 +13,7 @@ _REACH = 12
 
 
 def _cubic(distance: np.ndarray) -> np.ndarray:
-    """The interpolating cubic spline: B-splines, weighted by the impulse response √3 · (√3 - 2)^|k| of their inverse."""
+    """The interpolating cubic spline: B-splines at each knot k, weighted by √3 · (√3 - 2)^|k|."""
     knots = np.floor(distance)[..., None] + np.arange(-1, 3)
     gap = np.abs(distance[..., None] - knots)
     spline = np.where(gap < 1, 2 / 3 - gap**2 + gap**3 / 2, (2 - gap) ** 3 / 6)

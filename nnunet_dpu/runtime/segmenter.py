@@ -17,11 +17,10 @@ from nnunet_dpu.runtime.channels import read_channels
 from nnunet_dpu.runtime.engine import Engine, usable_cores
 from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
 from nnunet_dpu.runtime.grid import check_size
-from nnunet_dpu.runtime.preparation import Prepared, prepare
-from nnunet_dpu.runtime.restoration import restore
+from nnunet_dpu.runtime.inference import infer
+from nnunet_dpu.runtime.preparation import prepare
 from nnunet_dpu.runtime.spec import METADATA_KEY, ModelSpec, read_model
 from nnunet_dpu.runtime.stopwatch import Stopwatch
-from nnunet_dpu.runtime.tiling import logit_tiles, plan_windows
 
 if TYPE_CHECKING:
     import SimpleITK
@@ -72,8 +71,7 @@ class Segmenter:
             else self._single
         )
         self.spec = ModelSpec.from_json(self._single.session.get_modelmeta().custom_metadata_map[METADATA_KEY], model)
-        self._mirror_axes = self.spec.mirror_axes if mirror else []
-        self._blend = sliding_window or self.spec.stride is None
+        self._mirror, self._sliding_window = mirror, sliding_window
         self._large = threading.Lock()
 
     def segment_file(self, path: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> np.ndarray:
@@ -140,21 +138,14 @@ class Segmenter:
                 if prepared is not None:
                     engine = self._parallel if alone or large else self._single
                     with watch("restore"):
-                        self._fill(prepared, engine, watch, mask[index], None if chances is None else chances[index])
+                        infer(
+                            prepared,
+                            spec,
+                            engine,
+                            mask[index],
+                            None if chances is None else chances[index],
+                            mirror=self._mirror,
+                            sliding_window=self._sliding_window,
+                            watch=watch,
+                        )
         return Result(mask, chances)
-
-    def _fill(
-        self, prepared: Prepared, engine: Engine, watch: Stopwatch, mask: np.ndarray, chances: np.ndarray | None
-    ) -> None:
-        def network(images: np.ndarray) -> np.ndarray:
-            with watch("network"):
-                if len(self.spec.patch) == 2:
-                    return engine(images[:, :, 0], self._mirror_axes)[:, :, None]
-                return engine(images, self._mirror_axes)
-
-        mask = prepared.turn(mask)[prepared.crop]
-        chances = None if chances is None else prepared.turn(chances)[:, *prepared.crop]
-        windows = plan_windows(prepared.back.axes, self.spec, blend=self._blend)
-        for tile, logits in logit_tiles(prepared, windows, network, engine.batch_size([w[0].size for w in windows])):
-            restore(logits, tile, prepared.back, self.spec, mask, chances)
-            del logits  # Frees the window's answer before the next is computed.

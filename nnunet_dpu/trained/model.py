@@ -5,7 +5,8 @@ import hashlib
 import inspect
 import io
 import pydoc
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ class TrainedModel:
     """One or more folds of a model, frozen, in fp32 on the CPU, with deep supervision off.
 
     Attributes:
-        leaked: Whether its own teacher had seen its validation cases.
+        leaked: Whether it, or its own teacher, has seen the validation cases.
     """
 
     setup: Setup
@@ -102,6 +103,10 @@ class TrainedModel:
         return cls(
             setup, networks, checkpoint["trainer_name"], mirror_axes, checkpoint.get("dpu", {}).get("leaked", False)
         )
+
+    def marked(self, leaked: bool) -> "TrainedModel":
+        """The same model, marked if it has seen the cases that its student validates on."""
+        return replace(self, leaked=self.leaked or leaked)
 
     def digest(self) -> str:
         """A hash of the weights, which identifies the model wherever it is stored."""
@@ -136,7 +141,7 @@ def _build(setup: Setup, checkpoint: dict[str, Any], location: Location) -> nn.M
         if found is not None and not (isinstance(found, type) and issubclass(found, nn.Module)):
             raise DPUError(f"The plans of {location.folder} were refused: {dotted} is code, not a network layer.")
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
             build = recursive_find_trainer_class_by_name(name).build_network_architecture
     except RuntimeError as error:
         raise DPUError(

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.architectures.spec import NetworkSpec
 from nnunet_dpu.distillation.device import keep_freed_memory
+from nnunet_dpu.distillation.lead import Lead
 from nnunet_dpu.distillation.methods import METHODS, Method
 from nnunet_dpu.distillation.objective import Objective
 from nnunet_dpu.distillation.selection import check_teacher, choose_teacher
@@ -33,7 +34,7 @@ from nnunet_dpu.trainers.networks import resolve_network
 from nnunet_dpu.trainers.optimizers import build_optimizer
 from nnunet_dpu.trainers.patches import Patches, crop_size
 from nnunet_dpu.trainers.schedule import Schedule
-from nnunet_dpu.trainers.settings import check_against_plans, read_settings, require_known
+from nnunet_dpu.trainers.settings import Settings, check_against_plans, read_settings, require_known
 from nnunet_dpu.trainers.step import Stepper
 
 CUDA = torch.device("cuda")
@@ -47,6 +48,7 @@ class DPUTrainer(nnUNetTrainer):
     Attributes:
         defaults: The settings that make a named trainer. The plans' `dpu` block overrides them.
         methods: The distillation methods that `method` can name.
+        teacher: Set it before training to bypass the search for one.
     """
 
     defaults: ClassVar[dict[str, Any]] = {}
@@ -59,13 +61,8 @@ class DPUTrainer(nnUNetTrainer):
             raise DPUError("nnU-Net trains on CUDA unless told otherwise, and no GPU is available. Add `-device cpu`.")
         plans = {"continue_training": False, **deepcopy(plans)}
         planned = Setup(PlansManager(plans), configuration, dataset_json)
-        planned.refuse_cascade()
-        self.settings = read_settings(planned.configuration.configuration.get("dpu", {}), self.defaults)
-        check_against_plans(self.settings, planned)
-        if self.settings.method is not None:
-            require_known(self.settings.method, self.methods, "method")
+        self.settings, spec = self.plan(planned)
         # The predictor rebuilds the network from the results' plans, whatever later releases take as defaults.
-        spec = resolve_network(self.settings, planned.configuration)
         batch_size = min(planned.configuration.batch_size, 16 * ranks.count() if device.type == "cuda" else 4)
         plans["configurations"][configuration] |= {
             "dpu_architecture": {"version": FORMAT_VERSION, **dataclasses.asdict(spec)},
@@ -81,7 +78,18 @@ class DPUTrainer(nnUNetTrainer):
         self.num_val_iterations_per_epoch = self.settings.val_iterations_per_epoch
         self.initial_lr, self.weight_decay = self.settings.learning_rate, self.settings.weight_decay
         self.record: dict[str, Any] = {"version": FORMAT_VERSION, "teacher": None, "leaked": False, "terms": []}
+        self.teacher: TrainedModel | None = None
         self._resumed: dict[str, Any] | None = None
+
+    @classmethod
+    def plan(cls, setup: Setup) -> tuple[Settings, NetworkSpec]:
+        """The checked settings and the network that this trainer makes of some plans."""
+        setup.refuse_cascade()
+        settings = read_settings(setup.configuration.configuration.get("dpu", {}), cls.defaults)
+        check_against_plans(settings, setup)
+        if settings.method is not None:
+            require_known(settings.method, cls.methods, "method")
+        return settings, resolve_network(settings, setup.configuration)
 
     @staticmethod
     def build_network_architecture(
@@ -158,20 +166,22 @@ class DPUTrainer(nnUNetTrainer):
         )
 
     def _load_teacher(self) -> TrainedModel:
-        splits_file = Path(self.preprocessed_dataset_folder_base, "splits_final.json")
-        splits = read_json(splits_file) if splits_file.exists() else []
-        location, leaked = choose_teacher(self.setup, str(self.fold), splits, Path(self.output_folder_base).parent)
-        teacher = TrainedModel.load(location)
+        teacher = self.teacher
+        if teacher is None:
+            splits_file = Path(self.preprocessed_dataset_folder_base, "splits_final.json")
+            splits = read_json(splits_file) if splits_file.exists() else []
+            location, leaked = choose_teacher(self.setup, str(self.fold), splits, Path(self.output_folder_base).parent)
+            self.print_to_log_file(f"Teacher: {location.folder}, fold {', '.join(location.checkpoints)}")
+            teacher = TrainedModel.load(location).marked(leaked)
         check_teacher(teacher.setup, self.setup)
         digest = teacher.digest()
         if self._resumed is not None and self.record["teacher"] != digest:
             raise DPUError(
-                f"The teacher in {location.folder} has changed since this checkpoint was written. Set "
-                f"nnUNet_dpu_teacher to the original, or delete {self.output_folder} to start again."
+                "The teacher has changed since this checkpoint was written. Set nnUNet_dpu_teacher to the original, "
+                f"or delete {self.output_folder} to start again."
             )
-        self.record |= {"teacher": digest, "leaked": leaked or teacher.leaked}
-        self.print_to_log_file(f"Teacher: {location.folder}, fold {', '.join(teacher.networks)}")
-        if self.record["leaked"]:
+        self.record |= {"teacher": digest, "leaked": teacher.leaked}
+        if teacher.leaked:
             self.print_to_log_file(LEAK_NOTICE)
         return teacher
 
@@ -184,7 +194,9 @@ class DPUTrainer(nnUNetTrainer):
                 alpha=settings.alpha, beta=settings.beta, temperature=settings.temperature
             )
         batch_dice = self.configuration_manager.batch_dice if settings.dice.batch is None else settings.dice.batch
+        self._lead = Lead(fades=settings.fade, average=self.record.get("lead"), sum_ranks=ranks.total)
         objective = Objective(
+            lead=self._lead,
             dice=dataclasses.replace(settings.dice, batch=batch_dice),
             teacher=teacher,
             method=method,
@@ -201,7 +213,9 @@ class DPUTrainer(nnUNetTrainer):
             self.optimizer.load_state_dict(self._resumed["optimizer_state"])
             if self._resumed["grad_scaler_state"]:
                 self.stepper.scaler.load_state_dict(self._resumed["grad_scaler_state"])
-        self.schedule = Schedule(settings, step=self.record.get("step", 0), seconds=self.record.get("seconds", 0.0))
+        self.schedule = Schedule(
+            settings, self._lead, step=self.record.get("step", 0), seconds=self.record.get("seconds", 0.0)
+        )
         self._saved_at = self._plotted_at = self.schedule.seconds
 
     def _draw(
@@ -274,7 +288,8 @@ class DPUTrainer(nnUNetTrainer):
         self.record["terms"].append(terms)
         dice, ema = (self.logger.get_value(key, step=-1) for key in ("dice_per_class_or_region", "ema_fg_dice"))
         line = history.epoch_line(self.current_epoch, terms, dice, self.schedule.progress, self.schedule.seconds_left)
-        self.print_to_log_file(line + " (validation leaked)" * self.record["leaked"])
+        teaching = f" | teacher's weight {self._lead.weight:.2f}" if self.settings.method else ""
+        self.print_to_log_file(line + teaching + " | validation leaked" * self.record["leaked"])
         self.current_epoch += 1
         self._save_if_due()
         if self._best_ema is None or ema > self._best_ema:
@@ -311,6 +326,7 @@ class DPUTrainer(nnUNetTrainer):
             return
         state = {
             "step": self.schedule.step,
+            "lead": self._lead.average,
             "seconds": self.schedule.seconds,
             "method_state": self._method.state_dict(),
         }

@@ -38,12 +38,12 @@ def claim_model_folder(fold: Path, setup: Setup, fingerprint: Path) -> None:
     model = fold.parent
     others = sorted({file.parent.name for file in model.glob("fold_*/checkpoint_*.pth")} - {fold.name})
     shared = [model / "plans.json", model / "dataset.json"]
-    if others and all(file.exists() for file in shared):
-        if changes := changed_since(read_json(shared[0]), read_json(shared[1]), setup):
-            raise DPUError(
-                f"All folds in {model} share one plans.json, and these settings would break {', '.join(others)}:"
-                f'{changes}\nPut them in a new configuration that has "inherits_from".'
-            )
+    in_use = others and all(file.exists() for file in shared)
+    if in_use and (changes := changed_since(read_json(shared[0]), read_json(shared[1]), setup)):
+        raise DPUError(
+            f"All folds in {model} share one plans.json, and these settings would break {', '.join(others)}:"
+            f'{changes}\nPut them in a new configuration that has "inherits_from".'
+        )
     write_json(shared[0], setup.plans.plans)
     write_json(shared[1], setup.dataset)
     write_json(model / fingerprint.name, read_json(fingerprint))

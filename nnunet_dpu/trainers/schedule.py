@@ -2,6 +2,7 @@
 
 import time
 
+from nnunet_dpu.distillation.lead import Lead
 from nnunet_dpu.trainers.settings import Settings
 
 WARM_UP = 0.03
@@ -10,9 +11,9 @@ WARM_UP = 0.03
 class Schedule:
     """The clock of a training. It starts when created, from the `step` and `seconds` already spent."""
 
-    def __init__(self, settings: Settings, *, step: int = 0, seconds: float = 0.0) -> None:
+    def __init__(self, settings: Settings, lead: Lead, *, step: int = 0, seconds: float = 0.0) -> None:
         self._settings, self._start = settings, time.monotonic() - seconds
-        self.step, self.seconds = step, seconds
+        self._lead, self.step, self.seconds = lead, step, seconds
 
     def advance(self) -> None:
         """Count one step."""
@@ -39,7 +40,9 @@ class Schedule:
 
     @property
     def asks_teacher(self) -> bool:
-        return self._settings.method is not None and self.step % self._settings.teacher_interval == 0
+        """Every `teacher_interval`-th step, for as long as the teacher's terms have any weight."""
+        due = self._settings.method is not None and self.step % self._settings.teacher_interval == 0
+        return due and self._lead.weight > 0
 
     @property
     def on_crops(self) -> bool:

@@ -29,6 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "iterations_per_epoch": 55,
         "crop_share": 0,
         "teacher_interval": 1,
+        "fade": False,
         "augmentation": "paper",
     }
 }
@@ -53,6 +54,7 @@ class Settings(pydantic.BaseModel):
     beta: NonNegativeFloat = 1.0
     temperature: PositiveFloat = 2.0
     teacher_interval: PositiveInt = 8
+    fade: bool = True
 
     epochs: PositiveInt = 100
     iterations_per_epoch: PositiveInt = 250

@@ -1,0 +1,1 @@
+"""The commands that span the whole pipeline: distill, report and demo."""

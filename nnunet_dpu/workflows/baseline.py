@@ -1,0 +1,56 @@
+"""The teacher's side of `distill`'s comparison. It runs before training, so the budget knows what is left."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from nnunet_dpu.evaluation.comparison import MIN_CASES, Contender
+from nnunet_dpu.evaluation.measurement import Measurement
+from nnunet_dpu.export.samples import MAX_CHECKED
+from nnunet_dpu.files import read_json, write_json
+from nnunet_dpu.runtime.batch import mask_path
+from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.channels import read_channels
+from nnunet_dpu.runtime.engine import Engine, usable_cores
+from nnunet_dpu.runtime.preparation import prepare
+from nnunet_dpu.runtime.spec import ModelSpec, read_model
+from nnunet_dpu.runtime.tiling import plan_windows
+
+
+def run_baseline(
+    model: Path, spec: ModelSpec, cases: Sequence[Case], folder: Path, seconds: float
+) -> tuple[Contender, Sequence[Case]]:
+    """Run the exported teacher on as many of `cases` as fit in `seconds`, unless an earlier run did.
+
+    It mirrors, as nnU-Net does, if that leaves enough cases for a verdict.
+    """
+    record = folder / "baseline.json"
+    if not record.exists():
+        plain = seconds / _seconds_a_case(model, spec, cases[0])
+        mirror = plain / 2 ** len(spec.mirror_axes) >= min(MIN_CASES, len(cases))
+        count = int(np.clip(plain / 2 ** len(spec.mirror_axes) if mirror else plain, 1, MAX_CHECKED))
+        run = Contender("Teacher", model, mirror, sliding_window=True).run(cases[:count], folder)
+        write_json(record, {"count": count, "mirror": mirror, "seconds": run.seconds, "peak_bytes": run.peak_bytes})
+    facts = read_json(record)
+    cases = cases[: facts["count"]]
+    run = Measurement({case.name: mask_path(case, folder) for case in cases}, facts["seconds"], facts["peak_bytes"])
+    return Contender("Teacher", model, facts["mirror"], sliding_window=True, measured=run), cases
+
+
+def _seconds_a_case(model: Path, spec: ModelSpec, case: Case) -> float:
+    """One window's time, times the windows in `case`: a large 3D teacher is too slow to try on a whole one."""
+    with case.named_errors():
+        scans = case.open()
+        prepared = prepare(read_channels(scans, spec)[0], scans[0].grid, spec, case.name)
+    windows = math.prod(map(len, plan_windows(prepared.back.axes, spec, blend=True))) if prepared else 1
+    engine, patch = (
+        Engine(read_model(model), device="cpu", threads=usable_cores()),
+        np.zeros((1, len(spec.channels), *spec.patch), np.float32),
+    )
+    engine(patch)
+    start = time.perf_counter()
+    engine(patch)
+    return (time.perf_counter() - start) * windows * scans[0].frames

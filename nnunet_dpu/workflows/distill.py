@@ -1,0 +1,174 @@
+"""`nnunet-dpu distill`: from any nnU-Net model to an exported student and its report."""
+
+import hashlib
+import logging
+import math
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+from nnunet_dpu.distillation.device import keep_freed_memory
+from nnunet_dpu.distillation.selection import check_teacher
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.evaluation.comparison import Contender, compare
+from nnunet_dpu.evaluation.report import write_report
+from nnunet_dpu.export.description import describe
+from nnunet_dpu.export.exporter import check_output, export_model
+from nnunet_dpu.export.samples import MAX_CHECKED, Samples, find_samples, raw_dataset
+from nnunet_dpu.files import read_json, write_json
+from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.trained.location import FINAL, locate
+from nnunet_dpu.trained.model import Setup, TrainedModel, read_setup
+from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFastMAVKD
+from nnunet_dpu.workflows.baseline import run_baseline
+from nnunet_dpu.workflows.environment import variables
+from nnunet_dpu.workflows.material import Material, gather
+from nnunet_dpu.workflows.preprocessing import Store
+from nnunet_dpu.workflows.pseudo_labels import Labeller
+
+# Shares of the budget: at most, for the teacher's labelling and its side of the report; at least, for training.
+LABELLING_SHARE, BASELINE_SHARE, TRAINING_SHARE = 0.5, 0.1, 0.15
+BASELINE_SECONDS = 600
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The arguments of `nnunet-dpu distill`. `minutes` is the budget, and `settings` a `dpu` block."""
+
+    teacher: Path
+    output: Path
+    images: Path | None = None
+    dataset: Path | None = None
+    minutes: float | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    device: str | None = None
+    work: Path | None = None
+
+
+def run_job(job: Job, started: float | None = None) -> tuple[dict[str, Any], Path]:
+    """Do or resume `job`, and return the report's facts and page. The budget counts from the monotonic `started`."""
+    budget = math.inf if job.minutes is None else 60 * job.minutes
+    deadline = (time.monotonic() if started is None else started) + budget
+    check_output(job.output)
+    work = (job.work or job.output.with_suffix(".work")).absolute()
+    device = torch.device(job.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    location = locate(job.teacher)
+    planned = read_setup(location, location.load(next(iter(location.checkpoints))))
+    own_dataset = raw_dataset(planned, job.dataset)
+    dataset = own_dataset if job.dataset or not job.images else None
+    material = gather(location, planned, dataset, job.images)
+    teacher = TrainedModel.load(material.teacher).marked(material.leaked)
+    setup = _student_setup(planned, material, job.settings)
+    check_teacher(teacher.setup, setup)
+    nnUNetTrainerDPUFastMAVKD.plan(setup)  # Bad settings fail now, not after the preprocessing.
+    spec = describe(
+        teacher, find_samples(teacher, own_dataset).orientation() or Samples(material.training).orientation()
+    )
+    _claim(work, job, teacher, material)
+    logger.info(
+        "Distilling on %s from %d cases, with %d held out.", device, len(material.training), len(material.validation)
+    )
+
+    if not (work / "schedule.json").exists():
+        _preprocess(Store(work / "preprocessed", setup), material, dataset, Labeller(teacher, spec, device), budget)
+        export_started = time.monotonic()
+        export_model(
+            replace(teacher, leaked=False),
+            work / "teacher.onnx",
+            Samples(),
+            precision="fp32",
+            orientation=spec.orientation,
+        )
+        # A student is traced for any size and then quantised, which takes about three of the teacher's exports.
+        deadline -= min(3 * (time.monotonic() - export_started) + 5, budget / 4)
+    baseline, judged = run_baseline(
+        work / "teacher.onnx",
+        spec,
+        material.validation,
+        work / "teacher",
+        min(BASELINE_SHARE * budget, BASELINE_SECONDS),
+    )
+    if not (work / "schedule.json").exists():
+        left = max(deadline - time.monotonic(), TRAINING_SHARE * budget)
+        write_json(work / "schedule.json", {} if job.minutes is None else {"minutes": left / 60})
+    student = _train(
+        _student_setup(planned, material, job.settings | read_json(work / "schedule.json")), teacher, device, work
+    )
+
+    references = material.labels or baseline.run(judged, work).masks
+    held_out = [(case, references[case.name]) for case in material.validation if case.name in references]
+    _export(student, job.output, Samples(material.training, held_out[:MAX_CHECKED]), spec)
+    labels = {case.name: references[case.name] for case in judged} if material.labels else None
+    comparison = compare(
+        [baseline, Contender("Student", job.output)], judged, labels, work / "comparison", notes=material.notes
+    )
+    page = job.output.with_suffix(".report.html")
+    write_report(comparison, page)
+    return comparison.facts, page
+
+
+def _student_setup(teacher: Setup, material: Material, settings: dict[str, Any]) -> Setup:
+    """The teacher's own plans, with this job's settings in place of any that it had."""
+    configuration = {
+        key: value
+        for key, value in teacher.configuration.configuration.items()
+        if key not in ("inherits_from", "next_stage")
+    }
+    plans = teacher.plans.plans | {"configurations": {teacher.configuration_name: configuration | {"dpu": settings}}}
+    return Setup(PlansManager(plans), teacher.configuration_name, material.dataset_json)
+
+
+def _claim(work: Path, job: Job, teacher: TrainedModel, material: Material) -> None:
+    """Resume only the same job, and replace only an output that this job wrote."""
+    cases = [*material.training, *material.validation]
+    files = [file for case in cases for file in case.files] + list(material.labels.values())
+    listing = repr([[case.name for case in material.validation], [(file.name, file.stat().st_size) for file in files]])
+    identity = {
+        "teacher": teacher.digest(),
+        "cases": hashlib.sha256(listing.encode()).hexdigest(),
+        "budget": job.minutes,
+        "settings": job.settings,
+        "output": job.output.name,
+    }
+    if (work / "job.json").exists():
+        if changed := [key for key, value in read_json(work / "job.json").items() if identity[key] != value]:
+            raise DPUError(
+                f"{work} holds a run with other {' and '.join(changed)}. Choose another output, or delete it."
+            )
+    elif job.output.exists():
+        raise DPUError(f"{job.output} exists already. Choose another output, or delete it.")
+    else:
+        work.mkdir(parents=True, exist_ok=True)
+        write_json(work / "job.json", identity)
+
+
+def _preprocess(store: Store, material: Material, dataset: Path | None, labeller: Labeller, budget: float) -> None:
+    keep_freed_memory()
+    cases = [*material.validation[:1], *material.training[:1], *material.validation[1:], *material.training[1:]]
+    if dataset is not None:
+        store.add_labelled([case for case in cases if case.name in material.labels], material.labels, dataset)
+    store.add_unlabelled(
+        [case for case in cases if case.name not in material.labels], labeller, LABELLING_SHARE * budget
+    )
+    store.write_split(material.training, material.validation)
+
+
+def _train(setup: Setup, teacher: TrainedModel, device: torch.device, work: Path) -> TrainedModel:
+    with variables(nnUNet_preprocessed=work / "preprocessed", nnUNet_results=work / "results"):
+        trainer = nnUNetTrainerDPUFastMAVKD(setup.plans.plans, setup.configuration_name, 0, setup.dataset, device)
+        trainer.teacher, folder = teacher, Path(trainer.output_folder)
+        saved = (folder / name for name in (FINAL, "checkpoint_latest.pth", "checkpoint_best.pth"))
+        if checkpoint := next((file for file in saved if file.exists()), None):
+            trainer.load_checkpoint(str(checkpoint))
+        trainer.run_training()
+    return TrainedModel.load(locate(folder))
+
+
+def _export(student: TrainedModel, output: Path, samples: Samples, teacher: ModelSpec) -> None:
+    about = export_model(student, output, samples, orientation=teacher.orientation).about
+    logger.info("Wrote %s in %s: %s.", output, about["precision"], about["precision_reason"])

@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+from toys import Workspace, toy_model
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_outside_folders(monkeypatch):
+    for name in ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results", "nnUNet_dpu_teacher"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def real_data():
+    if "NNUNET_DPU_DATA" not in os.environ:
+        pytest.skip("NNUNET_DPU_DATA is not set")
+    return Path(os.environ["NNUNET_DPU_DATA"])
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """Makes a tiny preprocessed dataset, with nnU-Net's variables pointing at it."""
+    for kind in ("raw", "preprocessed", "results"):
+        monkeypatch.setenv(f"nnUNet_{kind}", str(tmp_path / kind))
+    return lambda **options: Workspace(tmp_path, **options)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return toy_model(tmp_path_factory.mktemp("model") / "toy.onnx")

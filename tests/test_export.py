@@ -1,0 +1,145 @@
+"""From training to `nnunet-dpu predict`, beside nnU-Net's own predictor."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from toys import CLASSES, PICTURES, REGIONS, cli, make_setup, read, stock_predictor
+
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.export import exporter
+from nnunet_dpu.export.description import describe
+from nnunet_dpu.export.graph import Ensemble, check_against_torch
+from nnunet_dpu.runtime import Segmenter
+from nnunet_dpu.trained.location import locate
+from nnunet_dpu.trained.model import TrainedModel
+
+CONFIGURATIONS = {
+    "2d": ("DPUMAVKD", 0, {}),
+    "3d_fullres, anisotropic": ("DPUFastMAVKD", 0, {"dimensions": 3}),
+    "3d_lowres, CT, transposed": (
+        "DPUMAVKD",
+        0,
+        {
+            "dimensions": 3,
+            "name": "3d_lowres",
+            "spacing": [9, 2, 2],
+            "normalization_schemes": ["CTNormalization"],
+            "plans": {"transpose_forward": [0, 2, 1], "transpose_backward": [0, 2, 1]},
+        },
+    ),
+    "channels, masked, regions, ignore": (
+        "DPUFastMAVKD",
+        0,
+        {"channels": 2, "use_mask_for_norm": [True, False], "labels": REGIONS | {"ignore": 4}},
+    ),
+    "fold all, ignore, ResEnc": ("DPUFastMAVKD", "all", {"labels": CLASSES | {"ignore": 4}, "residual": True}),
+    "RGB PNG": ("DPUFastMAVKD", 0, PICTURES | {"channels": 3, "normalization_schemes": ["RGBTo01Normalization"] * 3}),
+} | {
+    name: (name, 0, {"patch_size": [48, 48]})
+    for name in ("DPUNetA", "PocketUNet", "MobileNetV1", "MobileNetV2", "ESPNet")
+}
+
+
+def assert_matches_stock(space, folder, folds, *options):
+    model, stock, ours = (space.root / name for name in ("model.onnx", "stock", "ours"))
+    assert cli("export", folder, "-o", model, "--precision", "fp32") == 0
+    assert (
+        cli("predict", "-m", model, "-i", space.raw / "imagesTr", "-o", ours, "--probabilities", "--mirror", *options)
+        == 0
+    )
+    stock.mkdir()
+    case = space.cases[0]
+    stock_predictor(folder, folds, mirror=True).predict_from_files_sequential(
+        [list(map(str, case.files))], str(stock), True
+    )
+    found, expected = (np.load(side / f"{case.name}.npz")["probabilities"] for side in (ours, stock))
+    assert np.percentile(np.abs(found - expected), 98) < 3e-3
+    found, expected = (read(side / f"{case.name}{case.ending}") for side in (ours, stock))
+    assert len(np.unique(expected)) > 1
+    assert (found == expected).mean() > 0.995
+    return model
+
+
+@pytest.mark.parametrize(("trainer", "fold", "options"), CONFIGURATIONS.values(), ids=CONFIGURATIONS)
+def test_students(workspace, trainer, fold, options):
+    space = workspace(**options)
+    teacher = space.teacher(fold)
+    student = space.train(
+        trainer, fold, epochs=1, iterations_per_epoch=40, teacher_interval=10, learning_rate=0.02, crop_share=0.3
+    )
+    assert all(
+        parameter.grad is not None or student.optimizer.state[parameter] for parameter in student.student.parameters()
+    )
+    teacher.rename(space.root / "deleted")
+    assert_matches_stock(space, student.output_folder_base, [fold], "--sliding-window")
+
+
+@pytest.mark.parametrize("options", [{}, {"dimensions": 3, "residual": True, "labels": REGIONS}])
+def test_stock_ensembles(workspace, options):
+    space = workspace(**options)
+    space.teacher(0)
+    content = assert_matches_stock(space, space.teacher(1, seed=1), [0, 1]).read_bytes()
+    assert not [text for text in (str(space.root), "site-packages", ".py", "case0") if text.encode() in content]
+    onnx.checker.check_model(content)
+    assert len(onnx.load_from_string(content).graph.output) == 1
+
+
+def test_folding_matches_batch_norm_and_follows_each_load(workspace):
+    space = workspace()
+    first, second = (space.train("DPU", fold, seed=fold).student.eval() for fold in (0, 1))
+    image = torch.randn(2, 1, 32, 32)
+    first(image)
+    first.load_state_dict(second.state_dict())
+    for unit in second.modules():
+        unit.training = hasattr(unit, "norm")  # Unfolded, but with the norm itself in evaluation.
+    torch.testing.assert_close(first(image), second(image))
+
+
+def test_int8_is_chosen_only_when_shown_safe(workspace, tmp_path, monkeypatch):
+    folder, model = workspace().teacher(), tmp_path / "m.onnx"
+
+    def about():
+        assert cli("export", folder, "-o", model) == 0
+        return Segmenter(model).spec.about
+
+    monkeypatch.setattr(exporter, "MAX_DICE_SHIFT", 5)
+    assert about()["precision"] == "int8"
+    weights = [
+        onnx.numpy_helper.to_array(t)
+        for t in onnx.load(model).graph.initializer
+        if t.data_type == onnx.TensorProto.INT8
+    ]
+    assert 2 * 255 * max(np.abs(w.astype(int)).max() for w in weights) < 2**15  # No saturation without VNNI.
+    monkeypatch.setattr(exporter, "MAX_DICE_SHIFT", 0)
+    assert "the limit is" in about()["precision_reason"]
+    monkeypatch.delenv("nnUNet_raw")
+    assert "no labelled cases" in about()["precision_reason"]
+    network = TrainedModel.load(locate(folder)).networks["0"]
+    network.decoder.seg_layers[-1].bias += 1
+    with pytest.raises(DPUError, match="differs from torch"):
+        check_against_torch(model.read_bytes(), Ensemble([network]), Segmenter(model).spec)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"preprocessor_name": "Mine"},
+        {"normalization_schemes": ["Mine"]},
+        {"resampling_fn_data": "Mine"},
+        {"plans": {"image_reader_writer": "Mine"}},
+    ],
+)
+def test_what_the_runtime_cannot_reproduce_is_refused_by_name(change):
+    with pytest.raises(DPUError, match=r"cannot reproduce .* Mine"):
+        describe(TrainedModel(make_setup(**change), {"0": None}, "", (), leaked=False), None)
+
+
+def test_the_example_model_on_real_scans(real_data):
+    segmenter = Segmenter(Path(__file__).parents[1] / "examples/acdc/model.onnx")
+    mask = segmenter.segment_file(real_data / "raw/Dataset027_ACDC/imagesTs/patient002_ED_0000.nii.gz")
+    truth = read(real_data / "raw/Dataset027_ACDC/labelsTs/patient002_ED.nii.gz")
+    assert 2 * ((mask == truth) & (truth > 0)).sum() / ((mask > 0).sum() + (truth > 0).sum()) > 0.9
+    assert np.array_equal(segmenter.segment_file(real_data / "odd/acdc_sform_disagrees_with_pixdim.nii.gz"), mask)
