@@ -56,7 +56,7 @@ def assert_matches_stock(space, folder, folds, *options):
         [list(map(str, case.files))], str(stock), True
     )
     found, expected = (np.load(side / f"{case.name}.npz")["probabilities"] for side in (ours, stock))
-    assert np.percentile(np.abs(found - expected), 98) < 3e-3
+    assert np.percentile(np.abs(found - expected), 90) < 2e-3  # nnU-Net's fp16 sums fail in the corners.
     found, expected = (read(side / f"{case.name}{case.ending}") for side in (ours, stock))
     assert len(np.unique(expected)) > 1
     assert (found == expected).mean() > 0.995
@@ -68,7 +68,7 @@ def test_students(workspace, trainer, fold, options):
     space = workspace(**options)
     teacher = space.teacher(fold)
     student = space.train(
-        trainer, fold, epochs=1, iterations_per_epoch=40, teacher_interval=10, learning_rate=0.02, crop_share=0.3
+        trainer, fold, epochs=1, iterations_per_epoch=70, teacher_interval=10, learning_rate=0.02, crop_share=0.3
     )
     assert all(
         parameter.grad is not None or student.optimizer.state[parameter] for parameter in student.student.parameters()

@@ -50,7 +50,7 @@ def test_cropping_and_normalisation(seed, shape, spacing, scheme, use_mask, tran
     rng = np.random.default_rng(seed)
     voxels = rng.integers(1, 255, (2, *shape)) * (rng.random(shape) > 0.2)
     voxels = np.pad(voxels, [(0, 0), (0, seed % 2), (2, 1), (0, 3)]).astype(np.int16)
-    assume(np.count_nonzero(voxels) > 8 and min(shape[1:]) > 2)
+    assume(np.count_nonzero(voxels) > 8 and min(shape) > 1)
     setup = make_setup(
         dimensions=3,
         channels=2,

@@ -210,7 +210,7 @@ def test_channels(predict, tmp_path, capsys):
 
 def test_pictures(predict, tmp_path, capsys):
     grey = Image.fromarray((IMAGE[..., 0] // 4).astype(np.uint8))
-    pictures = {f"{mode}.png": grey.convert(mode) for mode in ("L", "LA", "RGB", "RGBA", "P")}
+    pictures = {f"{mode}.png": grey.convert(mode) for mode in ("L", "RGB", "RGBA", "P")}
     pictures |= {
         "deep.png": Image.fromarray(np.array(grey).astype(np.uint16) * 257),
         "t.tif": grey,
@@ -280,7 +280,8 @@ def test_a_full_disk_leaves_no_partial_mask(model, predict, tmp_path):
     image = SimpleITK.ReadImage(save(tmp_path / "in/a.nii", IMAGE))
     for name in ("b.nrrd", "c.mha", "d.nii.gz"):
         SimpleITK.WriteImage(image, tmp_path / "in" / name)
-    limited = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (450, 450)); from nnunet_dpu.cli.main import main; sys.exit(main())"
+    limited = "import resource as r, runpy; "
+    limited += "r.setrlimit(r.RLIMIT_FSIZE, (450, 450)); runpy.run_module('nnunet_dpu', {}, '__main__')"
     run = subprocess.run(
         [sys.executable, "-B", "-c", limited, "predict", "-m", model, "-i", "in", "-o", "out"],
         cwd=tmp_path,

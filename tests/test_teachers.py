@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from toys import CPU, make_setup
 
 from nnunet_dpu.distillation.teacher import Teacher
@@ -50,8 +51,6 @@ def test_old_plans_half_weights_and_numpy_1(workspace):
     write_json(folder / "plans.json", plans)
     setup = make_setup()
     setup.configuration.network_arch_init_kwargs["features_per_stage"] = [8, 16, 16, 16]
-    from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
-
     weights = nnUNetTrainer.build_network_architecture(setup.plans, setup.configuration, 1, 4).half().state_dict()
     torch.save(checkpoint | {"network_weights": weights}, folder / "new.pth")
     with zipfile.ZipFile(folder / "new.pth") as new, zipfile.ZipFile(folder / FINAL, "w") as old:
@@ -96,7 +95,8 @@ def test_a_custom_trainer_must_be_findable(workspace, tmp_path, monkeypatch):
         open_model(folder)
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/mine.py").write_text(
-        "from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer\nclass nnUNetTrainerMine(nnUNetTrainer): pass"
+        "from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer\n"
+        "class nnUNetTrainerMine(nnUNetTrainer): pass"
     )
     monkeypatch.setenv("nnUNet_extTrainer", str(tmp_path / "mine"))
     assert open_model(folder).trainer == "nnUNetTrainerMine"
@@ -128,7 +128,7 @@ def test_finding_one(workspace):
     space.train("DPU")
     trainer = space.train()
     assert trainer.inference_allowed_mirroring_axes is None
-    assert not trainer._training.mirror_axes
+    assert not trainer.batches.training.mirror_axes
     assert not trainer.record["leaked"]
     space.teacher(trainer="nnUNetTrainer_5epochs")
     with pytest.raises(DPUError, match=r"(?s)Several.*_5epochs"):

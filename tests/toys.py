@@ -1,6 +1,7 @@
 """Tiny datasets, plans and models."""
 
 from copy import deepcopy
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -178,7 +179,7 @@ class Workspace:
                 for folder in (self.raw / "labelsTr", self.preprocessed / "gt_segmentations")
             }
             if ending == ".png":
-                files = {file: labels[..., 0] for file in files}
+                files = dict.fromkeys(files, labels[..., 0])
                 files[self.raw / "imagesTr" / f"{name}_0000.png"] = (image[..., :3] // 4).astype(np.uint8)
             else:
                 files |= {
@@ -241,7 +242,8 @@ class Workspace:
     def trainer(self, name="DPUFastMAVKD", fold=0, **settings):
         kind = getattr(variants, f"nnUNetTrainer{name}")
         trainer = kind(self.plans(**settings), self.setup.configuration_name, fold, self.setup.dataset, CPU)
-        trainer.logger.plot_progress_png = lambda folder: None  # nnU-Net's plot takes longer than these trainings.
+        # nnU-Net's plot takes longer than these trainings.
+        trainer.logger.plot_progress_png = lambda folder: Path(folder, "progress.png").touch()
         return trainer
 
     def train(self, name="DPUFastMAVKD", fold=0, **settings):

@@ -1,5 +1,7 @@
 """Encoders. Each returns one feature map a stage, finest first, and declares their `widths`."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from nnunet_dpu.architectures.blocks import BLOCKS, ConvUnit, pointwise
@@ -41,7 +43,7 @@ class MobileNetEncoder(nn.Module):
 
         super().__init__()
         stages = len(spec.widths)
-        self.body = timm.create_model(
+        self.body: Any = timm.create_model(
             f"{spec.encoder}_100", features_only=True, in_chans=channels, out_indices=tuple(range(stages))
         )
         self.body.blocks = self.body.blocks[: self.body.feature_info.get("stage")[-1]]

@@ -56,6 +56,7 @@ def predict(options: Namespace) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Our own threads fill the cores. Read when numpy loads.
     from nnunet_dpu.runtime import Segmenter, batch
     from nnunet_dpu.runtime.cases import find_cases
+    from nnunet_dpu.runtime.formats import hidden
 
     if not 0 <= options.part_id < options.num_parts:
         raise DPUError(
@@ -68,7 +69,8 @@ def predict(options: Namespace) -> int:
         mirror=options.mirror,
         sliding_window=options.sliding_window,
     )
-    cases = find_cases(options.input, len(segmenter.spec.channels))
+    with hidden("requests"):
+        cases = find_cases(options.input, len(segmenter.spec.channels))
     batch.refuse_replacing(cases, options.output)
     cases = cases[options.part_id :: options.num_parts]
     if options.skip_finished:
@@ -77,11 +79,12 @@ def predict(options: Namespace) -> int:
         ]
     failed, seconds = 0, Counter[str]()
     outcomes = batch.segment_cases(segmenter, cases, options.output, probabilities=options.probabilities)
-    for outcome in printing.progress(outcomes, len(cases)):
-        seconds.update(outcome.seconds)
-        if outcome.error:
-            failed += 1
-            print(f"\rFailed: {outcome.error}", file=sys.stderr)
+    with hidden("pydicom"):
+        for outcome in printing.progress(outcomes, len(cases)):
+            seconds.update(outcome.seconds)
+            if outcome.error:
+                failed += 1
+                print(f"\rFailed: {outcome.error}", file=sys.stderr)
     print(f"Wrote {len(cases) - failed} of {len(cases)} masks to {options.output}.")
     if options.timing:
         printing.table(

@@ -14,6 +14,7 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.batch import mask_path, segment_cases
 from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.formats import hidden
 
 
 class Measurement(NamedTuple):
@@ -46,9 +47,9 @@ def measure(
 
 def _work() -> None:
     model, cases, folder, options = pickle.load(sys.stdin.buffer)
-    if errors := [
-        outcome.error for outcome in segment_cases(Segmenter(model, **options), cases, folder) if outcome.error
-    ]:
+    with hidden("requests" if any(case.dicom for case in cases) else "pydicom"):
+        outcomes = list(segment_cases(Segmenter(model, **options), cases, folder))
+    if errors := [outcome.error for outcome in outcomes if outcome.error]:
         sys.exit("\n".join(errors))
     sys.stdout.write(str(peak_bytes() or 0))
 

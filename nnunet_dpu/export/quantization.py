@@ -28,7 +28,7 @@ def calibration_patches(cases: Sequence[Case], spec: ModelSpec) -> Iterator[np.n
     """Seeded random patches, one from each case in turn."""
     rng, size = np.random.default_rng(0), [1, *spec.patch][-3:]
     count = int(np.clip(CALIBRATION_VOXELS // np.prod(size), 8, CALIBRATION_PATCHES))
-    for index in np.resize(rng.permutation(len(cases)), count):
+    for index in np.resize(rng.permutation(len(cases)), count).tolist():
         with cases[index].named_errors():
             scans = cases[index].open()
             prepared = prepare(read_channels(scans, spec)[0], scans[0].grid, spec, cases[index].name)

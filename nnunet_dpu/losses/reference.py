@@ -39,7 +39,7 @@ class Reference:
 
     def sampled(self, size: Sequence[int]) -> "Reference":
         """At a coarser scale by nearest neighbour, as nnU-Net's deep supervision takes it."""
-        index = (..., *(slice(step // 2, None, step) for step in self._steps(size)))
+        index: tuple = (..., *(slice(step // 2, None, step) for step in self._steps(size)))
         return Reference(self.masks[index], None if self.valid is None else self.valid[index], self.regions)
 
     def pooled(self, size: Sequence[int]) -> Tensor:

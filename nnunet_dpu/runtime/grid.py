@@ -35,7 +35,7 @@ class Turn:
         """A view, so that writing to it fills `array`."""
         lead = array.ndim - 3
         turned = array.transpose(*range(lead), *(lead + axis for axis in self.order))
-        return turned[(..., *(slice(None, None, -1 if flip else 1) for flip in self.flips))]
+        return np.flip(turned, [lead + axis for axis, flip in enumerate(self.flips) if flip])
 
 
 @dataclass(frozen=True, eq=False)

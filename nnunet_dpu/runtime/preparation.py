@@ -51,6 +51,8 @@ def prepare(voxels: np.ndarray, grid: Grid, spec: ModelSpec, name: object = "The
     shape, spacing = inside[crop].shape, _spacing(grid, turn, spec)
     del inside
     target = [spacing[0], *spec.spacing][-3:]
+    if len(spec.patch) == 3:  # A lone slice stays one, whatever thickness its header claims.
+        spacing = [new if size == 1 else old for old, new, size in zip(spacing, target, voxels.shape[1:])]
     new_shape = [round(old / new * size) for old, new, size in zip(spacing, target, shape)]
     remedy = f"Its spacing is {np.round(spacing, 5).tolist()}: is that in millimetres?"
     check_size([len(voxels), *new_shape], "At the model's spacing it would have", remedy)
@@ -62,9 +64,9 @@ def prepare(voxels: np.ndarray, grid: Grid, spec: ModelSpec, name: object = "The
 
 def bounding_box(mask: np.ndarray) -> Box:
     """The smallest box around the true voxels of a 3D mask, of which there must be one."""
-    plane = mask.any(0)
-    lines = (mask.any((1, 2)), plane.any(1), plane.any(0))
-    return tuple(slice(int(line.argmax()), len(line) - int(line[::-1].argmax())) for line in lines)
+    plane = np.asarray(mask.any(0))
+    lines = map(np.flatnonzero, (mask.any((1, 2)), plane.any(1), plane.any(0)))
+    return tuple(slice(int(line[0]), int(line[-1]) + 1) for line in lines)
 
 
 def model_turn(grid: Grid, spec: ModelSpec) -> Turn:
@@ -122,7 +124,7 @@ def _normalised(
         np.clip(image, intensities["percentile_00_5"], intensities["percentile_99_5"], out=image)
         offset, scale = intensities["mean"], intensities["std"]
     elif scheme == "RescaleTo01Normalization":
-        offset, scale = image.min(), np.ptp(image)
+        offset, scale = float(image.min()), float(np.ptp(image))
     elif scheme == "RGBTo01Normalization":
         scale = 65535 if values.dtype == np.uint16 and image.max() > 255 else 255
         if image.min() < 0 or image.max() > scale:

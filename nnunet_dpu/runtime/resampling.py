@@ -56,8 +56,8 @@ class AxisResize:
         """Resize along `axis`. If only some `outputs` are wanted, `array` holds just their `sources`."""
         if self.old == self.new:
             return array
-        outputs = outputs or slice(0, self.new)
-        offset, before, after = self.sources(outputs).start, array.shape[:axis], array.shape[axis + 1 :]
+        outputs, offset = (slice(0, self.new), 0) if outputs is None else (outputs, self.sources(outputs).start)
+        before, after = array.shape[:axis], array.shape[axis + 1 :]
         source = array.reshape(-1, array.shape[axis], *([int(np.prod(after))] if after else []))
         result = np.empty((len(source), outputs.stop - outputs.start, *source.shape[2:]), np.float32)
         for top in range(outputs.start // _BLOCK * _BLOCK, outputs.stop, _BLOCK):
@@ -65,7 +65,8 @@ class AxisResize:
             columns = self.sources(rows)
             block = self._blocks[top // _BLOCK][shifted(rows, top), shifted(columns, self._first[top])]
             band, target = source[:, shifted(columns, offset)], result[:, shifted(rows, outputs.start)]
-            np.matmul(*((block, band) if after else (band, block.T)), out=target)
+            left, right = (block, band) if after else (band, block.T)
+            np.matmul(left, right, out=target)
         return result.reshape(*before, -1, *after)
 
 

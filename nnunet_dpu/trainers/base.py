@@ -12,7 +12,7 @@ import torch
 from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
-from torch import Tensor, nn
+from torch import nn
 
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.architectures.spec import NetworkSpec
@@ -24,21 +24,20 @@ from nnunet_dpu.distillation.selection import check_teacher, choose_teacher
 from nnunet_dpu.distillation.teacher import Teacher
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.files import read_json, write_json
-from nnunet_dpu.losses.reference import Reference
 from nnunet_dpu.trained.checkpoint import FORMAT_VERSION, load_checkpoint
 from nnunet_dpu.trained.model import Setup, TrainedModel
 from nnunet_dpu.trainers import history, ranks, results
 from nnunet_dpu.trainers.augmentation import AUGMENTATIONS
+from nnunet_dpu.trainers.batches import Batches, validate
 from nnunet_dpu.trainers.cases import Cases
 from nnunet_dpu.trainers.networks import resolve_network
 from nnunet_dpu.trainers.optimizers import build_optimizer
-from nnunet_dpu.trainers.patches import Patches, crop_size
+from nnunet_dpu.trainers.patches import Patches
 from nnunet_dpu.trainers.schedule import Schedule
 from nnunet_dpu.trainers.settings import Settings, check_against_plans, read_settings, require_known
 from nnunet_dpu.trainers.step import Stepper
 
 CUDA = torch.device("cuda")
-FOREGROUND_IN_CROPS = 0.75
 LEAK_NOTICE = "LEAKED: the teacher trained on this fold's validation cases, so validation Dice is too optimistic."
 
 
@@ -61,11 +60,11 @@ class DPUTrainer(nnUNetTrainer):
             raise DPUError("nnU-Net trains on CUDA unless told otherwise, and no GPU is available. Add `-device cpu`.")
         plans = {"continue_training": False, **deepcopy(plans)}
         planned = Setup(PlansManager(plans), configuration, dataset_json)
-        self.settings, spec = self.plan(planned)
+        self.settings, self._spec = self.plan(planned)
         # The predictor rebuilds the network from the results' plans, whatever later releases take as defaults.
         batch_size = min(planned.configuration.batch_size, 16 * ranks.count() if device.type == "cuda" else 4)
         plans["configurations"][configuration] |= {
-            "dpu_architecture": {"version": FORMAT_VERSION, **dataclasses.asdict(spec)},
+            "dpu_architecture": {"version": FORMAT_VERSION, **dataclasses.asdict(self._spec)},
             "patch_size": self.settings.patch_size or planned.configuration.patch_size,
             "batch_size": self.settings.batch_size or batch_size,
         }
@@ -79,6 +78,7 @@ class DPUTrainer(nnUNetTrainer):
         self.initial_lr, self.weight_decay = self.settings.learning_rate, self.settings.weight_decay
         self.record: dict[str, Any] = {"version": FORMAT_VERSION, "teacher": None, "leaked": False, "terms": []}
         self.teacher: TrainedModel | None = None
+        self._best_ema: float | None = None
         self._resumed: dict[str, Any] | None = None
 
     @classmethod
@@ -112,10 +112,10 @@ class DPUTrainer(nnUNetTrainer):
         """Build the student alone, so that `--val` needs no teacher."""
         self._set_batch_size_and_oversample()
         self.dataset_class = infer_dataset_class(self.preprocessed_dataset_folder)
-        self._heads, self.num_input_channels = self.setup.heads, len(self.setup.channels)
+        self.num_input_channels = len(self.setup.channels)
         torch.manual_seed(self.settings.seed)
-        self.student = self.build_network_architecture(
-            self.plans_manager, self.configuration_manager, self.num_input_channels, len(self._heads)
+        self.student: Any = self.build_network_architecture(
+            self.plans_manager, self.configuration_manager, self.num_input_channels, len(self.setup.heads)
         ).to(self.device)
         on_cuda = self.device.type == "cuda"
         if self.is_ddp and on_cuda:
@@ -126,7 +126,7 @@ class DPUTrainer(nnUNetTrainer):
         self.was_initialized = True
 
     def on_train_start(self) -> None:
-        folder, settings = Path(self.output_folder), self.settings
+        folder = Path(self.output_folder)
         if self._resumed is None:
             results.refuse_overwriting(folder)
         if not self.was_initialized:
@@ -138,31 +138,42 @@ class DPUTrainer(nnUNetTrainer):
             self.dataset_class.unpack_dataset(self.preprocessed_dataset_folder)
             self.do_split()  # Writes the splits if there are none, before other ranks read them.
         ranks.agreed(0, self.device)
-        angles, thick, _, mirror_axes = self.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
-        teacher = self._load_teacher() if settings.method else None
-        if settings.mirror_axes is not None:
-            mirror_axes = settings.mirror_axes
-        mirror_axes = tuple(axis for axis in mirror_axes if teacher is None or axis in teacher.mirror_axes)
+        teacher = self._load_teacher() if self.settings.method else None
+        self.batches = self._make_batches(teacher)
+        self._start_stepper(teacher)
+        parameters = sum(parameter.numel() for parameter in self.student.parameters())
+        self.print_to_log_file(f"Student: {parameters:,} parameters, batch size {self.batch_size}. {self.settings}")
+
+    def _make_batches(self, teacher: TrainedModel | None) -> Batches:
+        """Rotation and mirroring are nnU-Net's choice, less any axis that the teacher was not mirrored along."""
+        settings, plans = self.settings, self.configuration_manager
+        angles, thick, _, planned = self.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        wanted = planned if settings.mirror_axes is None else settings.mirror_axes
+        mirror_axes = tuple(axis for axis in wanted if teacher is None or axis in teacher.mirror_axes)
         self.inference_allowed_mirroring_axes = mirror_axes or None
         training, validation = self.get_tr_and_val_datasets()
         cache = settings.cache_megabytes * 2**20 // ranks.count()
-        self._training = Patches(
-            cases=Cases(training, cache * 7 // 8),
-            augmentation=AUGMENTATIONS[settings.augmentation],
-            device=self.device,
-            angle=angles[1],
-            in_plane=thick or len(self.configuration_manager.patch_size) == 2,
-            mirror_axes=mirror_axes,
-            masked_channels=np.flatnonzero(self.configuration_manager.use_mask_for_norm).tolist(),
-        )
-        self._validation = Patches(
-            cases=Cases(validation, cache // 8), augmentation=AUGMENTATIONS["none"], device=self.device
-        )
-        self._crop = crop_size(self.configuration_manager.patch_size, np.prod(self.student.spec.strides, 0).tolist())
-        self._start_stepper(teacher)
-        parameters = sum(parameter.numel() for parameter in self.student.parameters())
-        self.print_to_log_file(
-            f"Student: {parameters:,} parameters, batch size {self.batch_size}. Settings: {settings}"
+        return Batches(
+            training=Patches(
+                cases=Cases(training, cache * 7 // 8),
+                augmentation=AUGMENTATIONS[settings.augmentation],
+                device=self.device,
+                angle=angles[1],
+                in_plane=thick or len(plans.patch_size) == 2,
+                mirror_axes=mirror_axes,
+                masked_channels=np.flatnonzero(plans.use_mask_for_norm).tolist(),
+            ),
+            validation=Patches(
+                cases=Cases(validation, cache // 8), augmentation=AUGMENTATIONS["none"], device=self.device
+            ),
+            size=self.batch_size,
+            patch=plans.patch_size,
+            stride=np.prod(self._spec.strides, 0).tolist(),
+            foreground=self.oversample_foreground_percent,
+            seed=[settings.seed, self.local_rank],
+            heads=self.setup.heads,
+            regions=self.label_manager.has_regions,
+            ignore=self.label_manager.ignore_label,
         )
 
     def _load_teacher(self) -> TrainedModel:
@@ -204,7 +215,7 @@ class DPUTrainer(nnUNetTrainer):
             sum_ranks=ranks.total,
         )
         torch.manual_seed(settings.seed)  # Every rank starts from the same projections.
-        objective.prepare(self.student, *self._draw(self._validation, 0, 1, patch, 0))
+        objective.prepare(self.student, *next(self.batches.for_validation(1)))
         self._method = method or nn.Module()
         self.optimizer = build_optimizer(settings, self.student, self._method.parameters())
         self.stepper = Stepper(self.network, objective, self.optimizer, self.device)
@@ -217,15 +228,6 @@ class DPUTrainer(nnUNetTrainer):
             settings, self._lead, step=self.record.get("step", 0), seconds=self.record.get("seconds", 0.0)
         )
         self._saved_at = self._plotted_at = self.schedule.seconds
-
-    def _draw(
-        self, patches: Patches, index: int, count: int, size: list[int], foreground: float
-    ) -> tuple[Tensor, Reference]:
-        images, labels = patches.batch([self.settings.seed, self.local_rank, index], count, size, foreground)
-        manager = self.label_manager
-        return images, Reference.from_labels(
-            labels, self._heads, regions=manager.has_regions, ignore=manager.ignore_label
-        )
 
     def run_training(self) -> None:
         if self._resumed is not None and Path(self.output_folder, "checkpoint_final.pth").exists():
@@ -240,15 +242,9 @@ class DPUTrainer(nnUNetTrainer):
 
     def _run_epoch(self) -> None:
         started, schedule, steps = time.time(), self.schedule, []
-        patch, foreground = self.configuration_manager.patch_size, self.oversample_foreground_percent
         self.network.train()
         while True:
-            plan = (
-                (2 * self.batch_size, self._crop, FOREGROUND_IN_CROPS)
-                if schedule.on_crops
-                else (self.batch_size, patch, foreground)
-            )
-            batch = self._draw(self._training, schedule.step, *plan)
+            batch = self.batches.for_step(schedule.step, crops=schedule.on_crops)
             steps.append(self.stepper(*batch, learning_rate=schedule.learning_rate, distil=schedule.asks_teacher))
             schedule.advance()
             schedule.seconds = ranks.agreed(schedule.seconds, self.device)
@@ -256,30 +252,9 @@ class DPUTrainer(nnUNetTrainer):
                 break
             self._save_if_due()
         self.network.eval()
-        draws = range(self.num_val_iterations_per_epoch)
-        self.on_validation_epoch_end(
-            [self._validate(*self._draw(self._validation, i, self.batch_size, patch, foreground)) for i in draws]
-        )
+        held_out = self.batches.for_validation(self.num_val_iterations_per_epoch)
+        self.on_validation_epoch_end([validate(self.student, self.stepper.objective, *batch) for batch in held_out])
         self._close_epoch(history.mean_terms(steps), started)
-
-    @torch.no_grad()
-    def _validate(self, images: Tensor, reference: Reference) -> dict[str, Any]:
-        """The loss and the confusion counts of one batch, as nnU-Net's `validation_step` returns them."""
-        answer = self.stepper.objective.answer(self.student, images)
-        loss = self.stepper.objective.terms(answer, images, reference, distil=False)["supervised"]
-        logits, first = answer.logits[0], int(not reference.regions)
-        predicted = (
-            logits > 0
-            if reference.regions
-            else torch.zeros_like(reference.masks).scatter_(1, logits.max(1, True)[1], True)
-        )
-        if reference.valid is not None:
-            predicted &= reference.valid
-        axes = [0, *range(2, logits.ndim)]
-        both, ours, theirs = (
-            m.sum(axes)[first:].cpu().numpy() for m in (predicted & reference.masks, predicted, reference.masks)
-        )
-        return {"loss": loss.item(), "tp_hard": both, "fp_hard": ours - both, "fn_hard": theirs - both}
 
     def _close_epoch(self, terms: dict[str, float], started: float) -> None:
         logged = {"train_losses": sum(terms.values()), "lrs": self.schedule.learning_rate}
@@ -312,10 +287,10 @@ class DPUTrainer(nnUNetTrainer):
             self.save_checkpoint(str(Path(self.output_folder, "checkpoint_latest.pth")))
 
     def on_train_end(self) -> None:
+        self._plot(progress=True)  # First, because nnU-Net cannot zip a finished model without its plot.
         self.save_checkpoint(str(Path(self.output_folder, "checkpoint_final.pth")))
         if self.local_rank == 0:
             Path(self.output_folder, "checkpoint_latest.pth").unlink(missing_ok=True)
-        self._plot(progress=True)
         self.print_to_log_file(
             f"Training done: {self.schedule.step} steps in {self.schedule.seconds / 60:.1f} minutes."
         )
@@ -350,10 +325,8 @@ class DPUTrainer(nnUNetTrainer):
         checkpoint = load_checkpoint(path, path)
         arguments, self.record = checkpoint["init_args"], checkpoint["dpu"]
         changes = results.changed_since(arguments["plans"], arguments["dataset_json"], self.setup)
-        fixed = ("method", "optimizer")
-        changes += differences(
-            *({key: side[key] for key in fixed} for side in (self.record, vars(self.settings))), ("was", "is now")
-        )
+        fixed = {"method": self.settings.method, "optimizer": self.settings.optimizer}
+        changes += differences({key: self.record[key] for key in fixed}, fixed, ("was", "is now"))
         if changes:
             raise DPUError(f"The plans have changed since {path} was written. Restore these settings:{changes}")
         if not self.was_initialized:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
@@ -10,8 +10,6 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from nnunet_dpu.architectures.spec import Block, Encoder, Fusion, NetworkSpec
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.trainers.settings import Settings, require_known
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +64,6 @@ def resolve_network(settings: Settings, configuration: ConfigurationManager) -> 
     )
 
 
-def _per_stage(given: T | Sequence[T], stages: int) -> list[T]:
-    values: list = list(given) if isinstance(given, list | tuple) else [given]
+def _per_stage(given: object, stages: int) -> list[Any]:
+    values = list(given) if isinstance(given, list | tuple) else [given]
     return (values + values[-1:] * stages)[:stages]

@@ -50,7 +50,8 @@ def _orthogonalise(matrices: Tensor) -> Tensor:
 
 def build_optimizer(settings: Settings, network: nn.Module, others: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     """The optimiser for a network and for a method's parameters. Only hidden convolutions have weight decay."""
-    hidden, rest = [], list(others)
+    hidden: list[nn.Parameter] = []
+    rest = list(others)
     for name, parameter in network.named_parameters():
         is_hidden = parameter.ndim > 2 and parameter.shape[1] >= 8 and "seg_layers" not in name
         (hidden if is_hidden else rest).append(parameter)

@@ -13,11 +13,6 @@ from nnunet_dpu.trainers.augmentation import Augmentation, warp
 from nnunet_dpu.trainers.cases import Case, Cases
 
 
-def crop_size(patch: Sequence[int], stride: Sequence[int]) -> list[int]:
-    """About half a patch along each axis, in multiples of the network's total stride."""
-    return [min(full, step * max(-(-full // (2 * step)), 2)) for full, step in zip(patch, stride)]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Patches:
     """Draws batches. A batch depends on its seed alone, so a resumed training sees the batches it would have seen.

@@ -24,7 +24,7 @@ class Stepper:
         self.network, self.objective, self.optimizer = network, objective, optimizer
         self.scaler = torch.GradScaler(enabled=device.type == "cuda" and objective.mixed_precision)
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._failed = 0
+        self._failed = {False: 0, True: 0}  # Without the teacher, and with it.
 
     def __call__(self, images: Tensor, reference: Reference, *, learning_rate: float, distil: bool) -> dict[str, float]:
         """Returns the terms of the loss."""
@@ -39,15 +39,15 @@ class Stepper:
         self.scaler.unscale_(self.optimizer)
         if nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM, foreach=True).isfinite():
             self.scaler.step(self.optimizer)
-            self._failed = 0
+            self._failed[distil] = 0
         else:
-            self._failed += 1
+            self._failed[distil] += 1
         self.scaler.update()
         values = dict(zip(terms, stacked.tolist()))
-        if self._failed >= MAX_FAILED_STEPS:
+        if self._failed[distil] >= MAX_FAILED_STEPS:
             cause = ", ".join(name for name, value in values.items() if not math.isfinite(value)) or "the gradient"
             raise DPUError(
-                f"Training stopped: {cause} has not been finite for {self._failed} steps. If only distillation terms "
-                'are named, check the teacher. Otherwise lower learning_rate or set "mixed_precision": false.'
+                f"Training stopped: {cause} has not been finite for {MAX_FAILED_STEPS} steps. If that is a "
+                'distillation term, check the teacher. Otherwise lower learning_rate or set "mixed_precision": false.'
             )
         return values

@@ -29,7 +29,10 @@ def open_itk(path: Path) -> Scan:
 
     def load() -> np.ndarray:
         with reading(path):
-            return _voxels(reader.Execute(), scan)
+            voxels = _voxels(reader.Execute(), scan)
+            if ending == ".gipl" and path.stat().st_size < 256 + voxels.nbytes:  # ITK does not notice.
+                raise EOFError("voxels are missing")
+            return voxels
 
     def save(mask: np.ndarray, target: Path) -> None:
         try:

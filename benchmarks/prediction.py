@@ -1,0 +1,118 @@
+"""Files in to masks out, beside stock `nnUNetv2_predict`. See docs/benchmarks.md for what must be in place."""
+
+import argparse
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from measuring import call, process, record
+
+from nnunet_dpu.evaluation.folders import evaluate, label_files, score_files
+from nnunet_dpu.runtime import Segmenter
+
+STUDENT = Path(__file__).parents[1] / "examples/acdc/model.onnx"
+ACDC, HIPPOCAMPUS = (Path(os.environ["nnUNet_raw"], name) for name in ("Dataset027_ACDC", "Dataset004_Hippocampus"))  # noqa: SIM112
+TEACHER = Path(os.environ["nnUNet_results"], ACDC.name, "nnUNetTrainer__nnUNetPlans__2d")  # noqa: SIM112
+
+
+def ours(model: Path, scans: Path, output: Path, *options: str, repeats: int = 7) -> dict[str, Any]:
+    return process("nnunet-dpu", "predict", "-m", model, "-i", scans, "-o", output, *options, repeats=repeats)
+
+
+def beside_stock(student: Path, model: Path, scans: Path, work: Path, repeats: int = 1) -> dict[str, Any]:
+    """Ours, stock with its defaults, and stock without mirroring."""
+    stock = ["env", f"nnUNet_results={model.parents[1]}", "nnUNetv2_predict", "-i", scans, "-f", 0, "-device", "cpu"]
+    stock += ["-d", model.parent.name, "-c", model.name.rpartition("__")[2], "--disable_progress_bar"]
+    runs = {"ours": ours(student, scans, work / "ours")}
+    for name, options in {"stock": [], "stock_no_tta": ["--disable_tta"]}.items():
+        runs[name] = process(*stock, "-o", work / name, *options, repeats=repeats)
+        runs[name]["times_ours"] = round(runs[name]["seconds"] / runs["ours"]["seconds"], 1)
+    return runs
+
+
+def acdc(work: Path) -> dict[str, Any]:
+    """The 40 test scans: the student, and the exported teacher."""
+    process("nnunet-dpu", "export", TEACHER, "-o", work / "teacher.onnx")
+    runs = beside_stock(STUDENT, TEACHER, ACDC / "imagesTs", work)
+    runs["ours_mirror"] = ours(STUDENT, ACDC / "imagesTs", work / "ours_mirror", "--mirror", repeats=3)
+    runs["exported_teacher"] = teacher = ours(
+        work / "teacher.onnx", ACDC / "imagesTs", work / "exported_teacher", repeats=1
+    )
+    for name, run in runs.items():
+        run["dice"] = round(100 * evaluate(ACDC / "labelsTs", work / name, work / "scores")["mean"]["dice"]["mean"], 2)
+    agreement = score_files(label_files(work / "stock_no_tta"), label_files(work / "exported_teacher"), None)
+    teacher["worst_case_agreement"] = min(sum(s.dice for s in case.values()) / len(case) for case in agreement.values())
+    teacher["speed_up_over_stock_no_tta"] = round(runs["stock_no_tta"]["seconds"] / teacher["seconds"], 2)
+    teacher["precision"] = Segmenter(work / "teacher.onnx").spec.about["precision"]
+    return runs
+
+
+def cold(work: Path) -> dict[str, Any]:
+    """One scan."""
+    (work / "scan").mkdir(exist_ok=True)
+    shutil.copy(min((ACDC / "imagesTs").iterdir()), work / "scan")
+    return beside_stock(STUDENT, TEACHER, work / "scan", work, repeats=3)
+
+
+def api(work: Path) -> dict[str, Any]:
+    """Seconds a scan through the Python API, with the model loaded."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import SimpleITK
+
+    segmenter, single, files = Segmenter(STUDENT), Segmenter(STUDENT, threads=1), sorted((ACDC / "imagesTs").iterdir())
+    images = [SimpleITK.ReadImage(file) for file in files]
+    arrays = [(SimpleITK.GetArrayFromImage(image), image.GetSpacing()[::-1]) for image in images]
+    with ThreadPoolExecutor(segmenter.threads) as pool:
+        calls = {
+            "segment_file": lambda: [segmenter.segment_file(file, work / "mask.nii.gz") for file in files],
+            "segment_image": lambda: [segmenter.segment_image(image) for image in images],
+            "segment_array": lambda: [segmenter.segment_array(*array) for array in arrays],
+            "segment_file_a_thread_each": lambda: list(pool.map(single.segment_file, files)),
+        }
+        seconds = {name: round(call(function, 3) / len(files), 4) for name, function in calls.items()}
+    return {"load": call(lambda: Segmenter(STUDENT), 5), **seconds}
+
+
+def many(work: Path) -> dict[str, Any]:
+    """400 scans against 40."""
+    (work / "scans").mkdir(exist_ok=True)
+    for copy in range(10):
+        for file in (ACDC / "imagesTs").iterdir():
+            shutil.copyfile(file, work / "scans" / f"{copy}{file.name}")
+    return {
+        "40": ours(STUDENT, ACDC / "imagesTs", work / "40"),
+        "400": ours(STUDENT, work / "scans", work / "400", repeats=3),
+    }
+
+
+def untrained(work: Path) -> Path:
+    folder = work.with_name("untrained")
+    if not (folder / "ct.nii.gz").exists():
+        process(sys.executable, Path(__file__).with_name("untrained.py"), folder)
+    return folder
+
+
+def hippocampus(work: Path) -> dict[str, Any]:
+    """The 26 test volumes in 3D, with untrained weights on both sides."""
+    stock = untrained(work) / HIPPOCAMPUS.name / "nnUNetTrainer__nnUNetPlans__3d_fullres"
+    return beside_stock(untrained(work) / "hippocampus.onnx", stock, HIPPOCAMPUS / "imagesTs", work)
+
+
+def ct(work: Path) -> dict[str, Any]:
+    """512×512×300 and 100 classes. Untrained weights leave no background to skip, so this is the worst case."""
+    return ours(untrained(work) / "ct.onnx", untrained(work) / "ct.nii.gz", work, repeats=1)
+
+
+if __name__ == "__main__":
+    # `api` is last because a child's peak memory counts this process's, which it raises.
+    benchmarks = {function.__name__: function for function in (many, cold, hippocampus, ct, acdc, api)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        (arguments.work / name).mkdir(parents=True, exist_ok=True)
+        record("prediction", name, benchmarks[name](arguments.work / name))
