@@ -43,11 +43,11 @@ class MobileNetEncoder(nn.Module):
 
         super().__init__()
         stages = len(spec.widths)
-        self.body: Any = timm.create_model(
+        body: Any = timm.create_model(
             f"{spec.encoder}_100", features_only=True, in_chans=channels, out_indices=tuple(range(stages))
         )
-        self.body.blocks = self.body.blocks[: self.body.feature_info.get("stage")[-1]]
-        self.widths = self.body.feature_info.channels()
+        body.blocks = body.blocks[: body.feature_info.get("stage")[-1]]
+        self.body, self.widths = body, body.feature_info.channels()
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return self.body(x)

@@ -35,7 +35,7 @@ class Turn:
         """A view, so that writing to it fills `array`."""
         lead = array.ndim - 3
         turned = array.transpose(*range(lead), *(lead + axis for axis in self.order))
-        return np.flip(turned, [lead + axis for axis, flip in enumerate(self.flips) if flip])
+        return np.flip(turned, tuple(lead + axis for axis, flip in enumerate(self.flips) if flip))
 
 
 @dataclass(frozen=True, eq=False)
