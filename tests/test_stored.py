@@ -1,0 +1,36 @@
+"""Files of every format version keep opening, and keep giving the answer that they gave."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from nnunetv2.run.run_training import maybe_load_checkpoint
+from toys import stock_predictor
+
+from nnunet_dpu.runtime import Segmenter
+from nnunet_dpu.trained.location import locate
+from nnunet_dpu.trained.model import TrainedModel
+
+VERSIONS = sorted(Path(__file__).with_name("stored").glob("v*"))
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_models_answer_as_they_did(folder):
+    stored = np.load(folder / "answers.npz")
+    for network in (TrainedModel.load(locate(folder)).networks["0"], stock_predictor(folder).network.eval()):
+        np.testing.assert_allclose(network(torch.tensor(stored["patch"])).detach(), stored["logits"], atol=1e-3)
+    assert (
+        Segmenter(folder / "model.onnx").segment_array(stored["scan"], (8, 1.5, 1.5)) == stored["mask"]
+    ).mean() > 0.998
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_checkpoints_resume(folder, workspace):
+    trainer = workspace().trainer("DPUFast", epochs=1, iterations_per_epoch=101, width=8)
+    shutil.copy(folder / "fold_0/checkpoint_final.pth", Path(trainer.output_folder, "checkpoint_latest.pth"))
+    maybe_load_checkpoint(trainer, continue_training=True, validation_only=False)
+    trainer.run_training()
+    assert trainer.record["terms"][-1]["supervised"] < 0
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {0, 101}
