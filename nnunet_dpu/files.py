@@ -18,7 +18,7 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
         path: The final name.
         durable: Flush to the disk before renaming, so that the file also survives a power cut.
     """
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    partial = path.with_name(f".partial-{os.urandom(4).hex()}-{path.name}")
     try:
         yield partial
         if durable:

@@ -12,7 +12,7 @@ from nnunet_dpu.runtime import Segmenter
 IMAGE = heart()[0]
 
 
-def write_series(folder, frames, *, number=1, tilt=0.0, ending=".dcm", compress=False):
+def write_series(folder, frames, *, number=1, tilt=0.0, ending=".dcm", compress=False, one_uid=False):
     """Files are named and numbered in a shuffled order. Returns them by frame, then by slice."""
     folder.mkdir(parents=True, exist_ok=True)
     series, files = pydicom.uid.generate_uid(), []
@@ -31,12 +31,14 @@ def write_series(folder, frames, *, number=1, tilt=0.0, ending=".dcm", compress=
             tags.TriggerTime, tags.InstanceNumber = 40 * time, int(next(shuffled))
             if compress:
                 tags.compress(pydicom.uid.RLELossless)
+            if one_uid:
+                tags.SOPInstanceUID = "1.2.3"
             files.append(folder / f"{number}-{tags.InstanceNumber}{ending}")
             tags.save_as(files[-1], enforce_file_format=True)
     return files
 
 
-@pytest.mark.parametrize("options", [{}, {"ending": ""}, {"compress": True}])
+@pytest.mark.parametrize("options", [{}, {"ending": ""}, {"compress": True}, {"one_uid": True}])
 def test_a_series_gives_the_mask_of_its_nifti(model, tmp_path, options):
     write_series(tmp_path / "scan", [IMAGE], **options)
     assert cli("predict", "-m", model, "-i", tmp_path / "scan", "-o", tmp_path / "out") == 0
@@ -50,7 +52,9 @@ def test_a_series_gives_the_mask_of_its_nifti(model, tmp_path, options):
 
 def test_cine_and_several_series(model, tmp_path):
     frames = [heart(seed)[0] for seed in range(3)]
-    write_series(tmp_path / "in/study", frames, number=7)
+    write_series(tmp_path / "linked", frames, number=7)
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/study").symlink_to(tmp_path / "linked")
     write_series(tmp_path / "in/study", frames[:1], number=9)
     assert cli("predict", "-m", model, "-i", tmp_path / "in", "-o", tmp_path / "out") == 0
     expected = (

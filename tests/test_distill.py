@@ -1,8 +1,9 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
-from toys import SHORT, cli
+from toys import SHORT, cli, heart, save
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json
@@ -27,6 +28,12 @@ def test_unlabelled_scans_need_no_variables_and_a_rerun_resumes(workspace, tmp_p
         "-o",
         tmp_path / "m.onnx",
     ]
+    scan = space.raw / "imagesTr/case4_0000.nii.gz"
+    whole = scan.read_bytes()
+    scan.write_bytes(whole[:-900])
+    assert cli(*command) == 1
+    assert "case4_0000.nii.gz is truncated" in capsys.readouterr().err
+    scan.write_bytes(whole)
     with monkeypatch.context() as patch:
         patch.setattr(distill, "_export", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         assert cli(*command) == 130
@@ -59,12 +66,22 @@ def test_labelled_and_unlabelled_together(workspace, tmp_path):
     assert "leaked" in page.read_text()
 
 
+def test_unlisted_labels_are_refused(workspace, tmp_path, capsys):
+    space = workspace()
+    save(space.raw / "labelsTr/case3.nii.gz", np.uint8(255) * (heart()[1] > 0))
+    assert cli("distill", space.teacher(), "-o", tmp_path / "m.onnx") == 1
+    assert "case3: It holds the label 255" in capsys.readouterr().err
+
+
 def test_only_folds_that_saw_no_validation_case_teach(workspace):
     space = workspace()
     space.teacher(0)
     teacher = locate(space.teacher(1))
     assert list(gather(teacher, space.setup, space.raw, None).teacher.checkpoints) == ["0"]
     assert list(gather(teacher, space.setup, None, space.raw / "imagesTr").teacher.checkpoints) == ["0", "1"]
+    renamed = shutil.copytree(space.raw, space.root / "mine")
+    shutil.copy(space.preprocessed / "splits_final.json", renamed)
+    assert list(gather(teacher, space.setup, renamed, None).teacher.checkpoints) == ["0"]
     with pytest.raises(DPUError, match="--images"):
         gather(teacher, space.setup, None, None)
 

@@ -243,6 +243,39 @@ def test_a_truncated_file_fails_alone(predict, tmp_path, capsys, ending, compres
     assert names(tmp_path / "out") == [f"good{ending}"]
 
 
+@pytest.mark.parametrize("ending", [".mha", ".tif"])
+def test_damage_that_itk_overlooks(model, tmp_path, ending):
+    path = tmp_path / f"a{ending}"
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(IMAGE.T), path, ending == ".mha")
+    (tmp_path / "a.json").write_text('{"spacing": [8, 1.5, 1.5]}')
+    assert Segmenter(model).segment_file(path).shape == IMAGE.T.shape
+    content = path.read_bytes()
+    path.write_bytes(content[:2000] + bytes(500) + content[2500:] if ending == ".mha" else content[:-1000])
+    with pytest.raises(DPUError, match="damaged"):
+        Segmenter(model).segment_file(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file system that takes any bytes")
+def test_a_name_that_is_not_utf8_fails_alone(predict, tmp_path, capfd):
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(IMAGE.T), tmp_path / "in/z.nrrd")
+    shutil.copy(tmp_path / "in/z.nrrd", tmp_path / "in/caf\udce9.nrrd")
+    assert predict() == 1
+    assert "not UTF-8" in capfd.readouterr().err
+    assert names(tmp_path / "out") == ["z.nrrd"]
+
+
+def test_lax_nifti_headers_and_unconverted_units(model, tmp_path):
+    image = nibabel.Nifti1Image(IMAGE[..., :1], LPS)
+    expected = Segmenter(model).segment_file(save(tmp_path / "a.nii", IMAGE[..., :1]))
+    header = image.header
+    header["sform_code"], header["qform_code"], header["vox_offset"] = 0, 1, 352
+    header["pixdim"][[0, 3]] = 0
+    header.set_xyzt_units("micron")
+    (tmp_path / "b.nii").write_bytes(header.binaryblock + bytes(4) + IMAGE[..., :1].tobytes("F"))
+    trained_with_nibabel = toy_model(tmp_path / "m.onnx", changes={"reader": "nibabel"})
+    assert np.array_equal(Segmenter(trained_with_nibabel).segment_file(tmp_path / "b.nii"), expected)
+
+
 def test_a_flipped_bit_is_noticed(model, tmp_path):
     content = bytearray(gzip.compress(save(tmp_path / "a.nii", IMAGE).read_bytes(), 0))
     content[5000] ^= 1

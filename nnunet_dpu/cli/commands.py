@@ -72,6 +72,8 @@ def predict(options: Namespace) -> int:
     with hidden("requests"):
         cases = find_cases(options.input, len(segmenter.spec.channels))
     batch.refuse_replacing(cases, options.output)
+    if options.output.resolve() == options.input.resolve():
+        raise DPUError("The next run would take the masks for scans. Choose an output folder other than the input.")
     cases = cases[options.part_id :: options.num_parts]
     if options.skip_finished:
         cases = [

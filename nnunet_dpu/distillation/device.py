@@ -5,6 +5,14 @@ import platform
 
 import torch
 
+from nnunet_dpu.errors import DPUError
+
+
+def require_device(device: torch.device, remedy: str) -> None:
+    """Stop if the device is not there: a silent move to the CPU could waste a cluster job."""
+    if device.type != "cpu" and not torch.get_device_module(device.type).is_available():
+        raise DPUError(f"No {device.type} device is available. To train on the CPU, use `{remedy}`.")
+
 
 def autocast(device: torch.device, *, enabled: bool = True) -> torch.autocast:
     """fp16 on CUDA, as in nnU-Net; bf16 on CPUs with instructions for it; fp32 elsewhere, where bf16 is slower."""

@@ -105,7 +105,9 @@ def compare(
     for model, scored in zip(models[1:], scores[1:]):
         *each, overall = estimates(table(scored, names, "dice"), table(scores[0], names, "dice"))
         model["dice_difference"] = {"mean": overall, "structures": dict(zip(names, each))}
-        model["verdict"] = verdict(overall, tolerance, len(scored))
+        # The frames of one scan are no evidence about other scans, and neither is a scan that shows nothing.
+        model["telling_cases"] = len({re.sub(r"\[\d+]$", "", name) for name, found in scored.items() if found})
+        model["verdict"] = verdict(overall, tolerance, model["telling_cases"])
     leaks = [
         f"{c.name}: validation {s.about['validation']}." for c, s in zip(contenders, specs) if "validation" in s.about
     ]

@@ -123,7 +123,10 @@ def evaluate(
     members = structures.members if structures else dict(sorted(found.items(), key=lambda item: item[1]))
     summary = {"conventions": conventions(tolerance), **summarise(scores, list(members))}
     output.mkdir(parents=True, exist_ok=True)
-    with atomic(output / "cases.csv") as partial, partial.open("w", newline="", encoding="utf-8") as file:
+    with (
+        atomic(output / "cases.csv") as partial,
+        partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
         csv.writer(file).writerows(_rows(scores, members))
     write_json(output / "summary.json", summary)
     return summary

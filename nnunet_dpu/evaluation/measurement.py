@@ -38,7 +38,7 @@ def measure(
     """Segment `cases` into `folder`."""
     job = pickle.dumps((model, list(cases), folder, {"mirror": mirror, "sliding_window": sliding_window}))
     start, environment = time.perf_counter(), os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-    child = subprocess.run([sys.executable, "-m", __name__], input=job, capture_output=True, env=environment)
+    child = subprocess.run([sys.executable, "-P", "-m", __name__], input=job, capture_output=True, env=environment)
     seconds = time.perf_counter() - start
     if child.returncode:
         raise DPUError(child.stderr.decode(errors="replace").strip() or f"Running {model} was killed. Out of memory?")

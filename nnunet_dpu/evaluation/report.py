@@ -26,7 +26,7 @@ def write_report(comparison: Comparison, page: Path) -> None:
     page.parent.mkdir(parents=True, exist_ok=True)
     write_json(page.with_suffix(".json"), facts)
     with atomic(page) as partial:
-        partial.write_text(html, encoding="utf-8")
+        partial.write_text(html, encoding="utf-8", errors="backslashreplace")
 
 
 def _examples(comparison: Comparison) -> list[dict[str, Any]]:

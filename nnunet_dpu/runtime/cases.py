@@ -1,5 +1,7 @@
 """Finding the cases in what the user names."""
 
+import logging
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -108,16 +110,20 @@ def _group(files: list[Path], channels: int) -> list[Case]:
 
 
 def _series_below(root: Path) -> list[Case]:
-    folders = defaultdict(list)
-    for file in sorted(root.rglob("*")):
-        if not ending_of(file) and not any(part[0] == "." for part in file.relative_to(root).parts) and is_dicom(file):
-            folders[file.parent].append(file)
-    cases = []
-    for folder, files in folders.items():
+    cases, visited = [], set()
+    for top, below, names in os.walk(root, followlinks=True):
+        folder = Path(top)
+        visited.add(folder.resolve())
+        below[:] = sorted(name for name in below if name[0] != "." and (folder / name).resolve() not in visited)
+        others = (folder / name for name in sorted(names) if name[0] != ".")
+        if not (files := [file for file in others if not ending_of(file) and is_dicom(file)]):
+            continue
         from nnunet_dpu.runtime.formats.dicom import group_series
 
         name = "_".join(folder.relative_to(root).parts) or root.resolve().name
         series, problem = group_series(files)
+        if not series:
+            logging.getLogger(__name__).warning("%s holds DICOM files but no image series.", folder)
         for number, members in enumerate(series, 1):
             cases.append(Case(f"{name}_series{number}" if len(series) > 1 else name, members, True, problem))
     return cases

@@ -64,4 +64,8 @@ class Engine:
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         """Logits for (batch, channel, *size)."""
-        return self.session.run(None, {"image": images})[0]
+        session = self.session
+        try:
+            return session.run(None, {"image": images})[0]
+        except Exception as error:
+            raise DPUError(f"The network failed on an input of {images.shape}. Out of memory? {error}") from error

@@ -46,12 +46,14 @@ class Grid:
         spacing: In millimetres, or None for a picture.
         direction: A unit column an axis, in RAS coordinates; None if the file does not say.
         origin: The first voxel's position in RAS coordinates.
+        unit: The millimetres in the file's own unit, which nnU-Net's nibabel readers do not convert.
     """
 
     shape: tuple[int, ...]
     spacing: tuple[float, ...] | None
     direction: np.ndarray | None = None
     origin: np.ndarray | tuple[float, ...] = (0.0, 0.0, 0.0)
+    unit: float = 1.0
 
     def __post_init__(self) -> None:
         if self.spacing is not None and not all(0 < step < math.inf for step in self.spacing):

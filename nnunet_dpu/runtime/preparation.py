@@ -94,7 +94,8 @@ def _spacing(grid: Grid, turn: Turn, spec: ModelSpec) -> list[float]:
         return [999.0, 1.0, 1.0]
     if grid.spacing is None and spec.native_spacing[1:] != [1, 1]:
         raise DPUError("It is a picture with no voxel spacing, and this model needs one. Use NIfTI, NRRD or DICOM.")
-    return [(grid.spacing or (1.0, 1.0, 1.0))[axis] for axis in turn.order]
+    unit = grid.unit if spec.reader == "nibabel" else 1.0
+    return [(grid.spacing or (1.0, 1.0, 1.0))[axis] / unit for axis in turn.order]
 
 
 def _finite(voxels: np.ndarray, name: object) -> np.ndarray:

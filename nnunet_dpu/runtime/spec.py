@@ -74,8 +74,8 @@ def seal(model: bytes) -> bytes:
 
 def read_model(path: Path) -> bytes:
     """The bytes of a model file, if it is ours and whole."""
-    if path.is_dir():
-        raise DPUError(f"{path} is a folder. Make a model file from it with `nnunet-dpu export`.")
+    if not path.is_file():
+        raise DPUError(f"{path} is not a file. Make a model file with `nnunet-dpu export`.")
     model = path.read_bytes()
     mark = re.search(UNSEALED[:-8].encode() + b"([0-9a-f]{8})", model[:512])
     if mark is None:

@@ -148,10 +148,12 @@ def _build(setup: Setup, checkpoint: dict[str, Any], location: Location) -> nn.M
             f"{location.folder} was trained by {name}, which is not installed. Add its folder to nnUNet_extTrainer."
         ) from error
     first = [setup.plans, configuration] if "plans_manager" in inspect.signature(build).parameters else architecture
-    with torch.random.fork_rng(devices=[]):
-        network = build(*first, len(setup.channels), setup.labels.num_segmentation_heads, False)
     try:
+        with torch.random.fork_rng(devices=[]):
+            network = build(*first, len(setup.channels), setup.labels.num_segmentation_heads, False)
         network.load_state_dict(checkpoint["network_weights"])
+    except ImportError as error:
+        raise DPUError(f"{location.folder} needs the network {architecture[0]}, which is not installed.") from error
     except RuntimeError as error:
         raise DPUError(f"The weights in {location.folder} do not fit its plans: {str(error)[:400]}") from error
     return network

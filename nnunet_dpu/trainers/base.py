@@ -1,6 +1,7 @@
 """The trainer behind every named one: it wires our parts to nnU-Net's hooks."""
 
 import dataclasses
+import os
 import time
 from copy import deepcopy
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import nn
 
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.architectures.spec import NetworkSpec
-from nnunet_dpu.distillation.device import keep_freed_memory
+from nnunet_dpu.distillation.device import keep_freed_memory, require_device
 from nnunet_dpu.distillation.lead import Lead
 from nnunet_dpu.distillation.methods import METHODS, Method
 from nnunet_dpu.distillation.objective import Objective
@@ -56,8 +57,7 @@ class DPUTrainer(nnUNetTrainer):
     def __init__(
         self, plans: dict, configuration: str, fold: int | str, dataset_json: dict, device: torch.device = CUDA
     ) -> None:
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise DPUError("nnU-Net trains on CUDA unless told otherwise, and no GPU is available. Add `-device cpu`.")
+        require_device(device, "-device cpu")
         plans = {"continue_training": False, **deepcopy(plans)}
         planned = Setup(PlansManager(plans), configuration, dataset_json)
         self.settings, self._spec = self.plan(planned)
@@ -119,11 +119,17 @@ class DPUTrainer(nnUNetTrainer):
         ).to(self.device)
         on_cuda = self.device.type == "cuda"
         if self.is_ddp and on_cuda:
-            self.student = nn.SyncBatchNorm.convert_sync_batchnorm(self.student)
+            from timm.layers import convert_sync_batchnorm  # torch's would drop the activations in timm's norms.
+
+            self.student = convert_sync_batchnorm(self.student)
         self.network: Any = torch.compile(self.student) if self._do_i_compile() else self.student
         if self.is_ddp:
             self.network = nn.parallel.DistributedDataParallel(self.network, [self.local_rank] if on_cuda else None)
         self.was_initialized = True
+
+    def _do_i_compile(self) -> bool:
+        """Compiling takes minutes, so a schedule in minutes does without unless `nnUNet_compile` is set."""
+        return super()._do_i_compile() and (self.settings.minutes is None or "nnUNet_compile" in os.environ)
 
     def on_train_start(self) -> None:
         folder = Path(self.output_folder)
@@ -138,7 +144,7 @@ class DPUTrainer(nnUNetTrainer):
             self.dataset_class.unpack_dataset(self.preprocessed_dataset_folder)
             self.do_split()  # Writes the splits if there are none, before other ranks read them.
         ranks.agreed(0, self.device)
-        teacher = self._load_teacher() if self.settings.method else None
+        teacher = self._load_teacher() if self.settings.method or self.teacher else None
         self.batches = self._make_batches(teacher)
         self._start_stepper(teacher)
         parameters = sum(parameter.numel() for parameter in self.student.parameters())
@@ -275,11 +281,15 @@ class DPUTrainer(nnUNetTrainer):
 
     def _plot(self, *, progress: bool) -> None:
         self._plotted_at = self.schedule.seconds
-        if self.local_rank == 0:
+        if self.local_rank != 0:
+            return
+        try:
             history.plot_terms(self.record["terms"], Path(self.output_folder, "loss_terms.png"))
             if progress:
                 with matplotlib.rc_context():  # It changes the global style.
                     self.logger.plot_progress_png(self.output_folder)
+        except OSError as error:  # Not worth a training.
+            self.print_to_log_file(f"Could not write a plot: {error}")
 
     def _save_if_due(self) -> None:
         if self.schedule.seconds - self._saved_at >= 60 * self.settings.checkpoint_minutes:

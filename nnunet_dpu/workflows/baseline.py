@@ -19,6 +19,8 @@ from nnunet_dpu.runtime.preparation import prepare
 from nnunet_dpu.runtime.spec import ModelSpec, read_model
 from nnunet_dpu.runtime.tiling import plan_windows
 
+RECORD = "baseline.json"
+
 
 def run_baseline(
     model: Path, spec: ModelSpec, cases: Sequence[Case], folder: Path, seconds: float
@@ -27,7 +29,7 @@ def run_baseline(
 
     It mirrors, as nnU-Net does, if that leaves enough cases for a verdict.
     """
-    record = folder / "baseline.json"
+    record = folder / RECORD
     if not record.exists():
         plain = seconds / _seconds_a_case(model, spec, cases[0])
         mirror = plain / 2 ** len(spec.mirror_axes) >= min(MIN_CASES, len(cases))

@@ -11,20 +11,21 @@ from typing import Any
 import torch
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_dpu.distillation.device import keep_freed_memory
+from nnunet_dpu.distillation.device import keep_freed_memory, require_device
 from nnunet_dpu.distillation.selection import check_teacher
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.comparison import Contender, compare
 from nnunet_dpu.evaluation.report import write_report
 from nnunet_dpu.export.description import describe
 from nnunet_dpu.export.exporter import check_output, export_model
+from nnunet_dpu.export.graph import MAX_PARAMETERS
 from nnunet_dpu.export.samples import MAX_CHECKED, Samples, find_samples, raw_dataset
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.trained.location import FINAL, locate
 from nnunet_dpu.trained.model import Setup, TrainedModel, read_setup
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFastMAVKD
-from nnunet_dpu.workflows.baseline import run_baseline
+from nnunet_dpu.workflows.baseline import RECORD, run_baseline
 from nnunet_dpu.workflows.environment import variables
 from nnunet_dpu.workflows.material import Material, gather
 from nnunet_dpu.workflows.preprocessing import Store
@@ -57,6 +58,7 @@ def run_job(job: Job, started: float | None = None) -> tuple[dict[str, Any], Pat
     check_output(job.output)
     work = (job.work or job.output.with_suffix(".work")).absolute()
     device = torch.device(job.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    require_device(device, "--device cpu")
     location = locate(job.teacher)
     planned = read_setup(location, location.load(next(iter(location.checkpoints))))
     own_dataset = raw_dataset(planned, job.dataset)
@@ -78,7 +80,7 @@ def run_job(job: Job, started: float | None = None) -> tuple[dict[str, Any], Pat
         _preprocess(Store(work / "preprocessed", setup), material, dataset, Labeller(teacher, spec, device), budget)
         export_started = time.monotonic()
         export_model(
-            replace(teacher, leaked=False),
+            _exportable(teacher),
             work / "teacher.onnx",
             Samples(),
             precision="fp32",
@@ -104,9 +106,10 @@ def run_job(job: Job, started: float | None = None) -> tuple[dict[str, Any], Pat
     held_out = [(case, references[case.name]) for case in material.validation if case.name in references]
     _export(student, job.output, Samples(material.training, held_out[:MAX_CHECKED]), spec)
     labels = {case.name: references[case.name] for case in judged} if material.labels else None
-    comparison = compare(
-        [baseline, Contender("Student", job.output)], judged, labels, work / "comparison", notes=material.notes
-    )
+    folds, notes = len(_exportable(teacher).networks), list(material.notes)
+    if folds < len(teacher.networks):
+        notes.append(f"The teacher is shown with {folds} of its folds, since more do not fit into one ONNX file.")
+    comparison = compare([baseline, Contender("Student", job.output)], judged, labels, work / "comparison", notes=notes)
     page = job.output.with_suffix(".report.html")
     write_report(comparison, page)
     return comparison.facts, page
@@ -135,21 +138,36 @@ def _claim(work: Path, job: Job, teacher: TrainedModel, material: Material) -> N
         "settings": job.settings,
         "output": job.output.name,
     }
-    if (work / "job.json").exists():
-        if changed := [key for key, value in read_json(work / "job.json").items() if identity[key] != value]:
-            raise DPUError(
-                f"{work} holds a run with other {' and '.join(changed)}. Choose another output, or delete it."
-            )
-    elif job.output.exists():
+    before = read_json(work / "job.json") if (work / "job.json").exists() else {}
+    # Until training starts, all but the teacher may change: what was preprocessed still holds.
+    trained = (work / "schedule.json").exists()
+    if changed := [key for key in before if identity[key] != before[key] and (trained or key == "teacher")]:
+        raise DPUError(f"{work} holds a run with other {' and '.join(changed)}. Choose another output, or delete it.")
+    if job.output.exists() and not trained:
         raise DPUError(f"{job.output} exists already. Choose another output, or delete it.")
-    else:
-        work.mkdir(parents=True, exist_ok=True)
+    if identity != before:
+        (work / "teacher").mkdir(parents=True, exist_ok=True)
+        (work / "teacher" / RECORD).unlink(missing_ok=True)
         write_json(work / "job.json", identity)
+
+
+def _exportable(teacher: TrainedModel) -> TrainedModel:
+    """As many of its folds as fit into one ONNX file."""
+    size = sum(parameter.numel() for parameter in next(iter(teacher.networks.values())).parameters())
+    return replace(
+        teacher, networks=dict(list(teacher.networks.items())[: max(MAX_PARAMETERS // size, 1)]), leaked=False
+    )
 
 
 def _preprocess(store: Store, material: Material, dataset: Path | None, labeller: Labeller, budget: float) -> None:
     keep_freed_memory()
-    cases = [*material.validation[:1], *material.training[:1], *material.validation[1:], *material.training[1:]]
+    # Evenly mixed, so that both parts keep their shares if the budget cuts the labelling short.
+    places = [
+        (index / len(part), case)
+        for part in (material.validation, material.training)
+        for index, case in enumerate(part)
+    ]
+    cases = [case for _, case in sorted(places, key=lambda place: place[0])]
     if dataset is not None:
         store.add_labelled([case for case in cases if case.name in material.labels], material.labels, dataset)
     store.add_unlabelled(

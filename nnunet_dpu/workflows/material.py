@@ -64,9 +64,10 @@ def gather(teacher: Location, setup: Setup, dataset: Path | None, images: Path |
     held_out, trained_on = set(splits[int(fold)]["val"]), set(splits[int(fold)]["train"])
     if not held_out & set(labels) or not trained_on & set(labels):
         raise DPUError(f"The training or validation cases of fold {fold} in splits_final.json are not in {dataset}.")
-    clean = (
-        clean_folds(teacher, fold, splits) if dataset.name == setup.plans.dataset_name else list(teacher.checkpoints)
-    )
+    clean = clean_folds(teacher, fold, splits)
+    if dataset.resolve().name != setup.plans.dataset_name and len(labels) != setup.dataset.get("numTraining"):
+        clean = list(teacher.checkpoints)
+        notes.append("This is not the teacher's dataset. If the teacher trained on these cases, their Dice is leaked.")
     return Material(
         training=[case for case in cases if case.name in trained_on] + [c for c in unlabelled if c.name not in labels],
         validation=[case for case in cases if case.name in held_out],

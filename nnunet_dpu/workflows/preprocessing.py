@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.dataloading.nnunet_dataset import comp_blosc2_params, nnUNetDatasetBlosc2
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from tqdm import tqdm
 
 from nnunet_dpu.errors import DPUError
+from nnunet_dpu.evaluation.folders import read_labels
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.engine import usable_cores
@@ -26,6 +28,10 @@ _PARTS = (".b2nd", "_seg.b2nd", ".pkl")
 logger = logging.getLogger(__name__)
 
 
+def _sizes(case: Case) -> list[int]:
+    return [file.stat().st_size for file in case.files]
+
+
 class Store:
     """A case is finished once its `.done` file, which lists what was stored for it, exists."""
 
@@ -36,9 +42,13 @@ class Store:
             folder.mkdir(parents=True, exist_ok=True)
 
     def stored(self, case: Case) -> list[str] | None:
-        """The identifiers stored for a case: one a frame. None if it is not finished."""
+        """The identifiers stored for a case: one a frame. None if it is not finished, or has changed."""
         mark = self._marks / f"{case.name}.done"
-        return read_json(mark) if mark.exists() else None
+        content = read_json(mark) if mark.exists() else {}
+        return content["names"] if content.get("sizes") == _sizes(case) else None
+
+    def _finish(self, case: Case, names: list[str]) -> None:
+        write_json(self._marks / f"{case.name}.done", {"names": names, "sizes": _sizes(case)})
 
     def add_labelled(self, cases: Sequence[Case], labels: dict[str, Path], dataset: Path) -> None:
         """Preprocess through nnU-Net what neither this store nor `nnUNet_preprocessed` has."""
@@ -53,13 +63,16 @@ class Store:
                     shutil.copyfile(source, self._folder / source.name)
             else:
                 with case.named_errors(), reading(case.files[0]):
-                    for scan in [*case.open(), *Case(case.name, [labels[case.name]]).open()]:
+                    for scan in case.open():
                         scan.load()  # nnU-Net's reader takes a truncated file for a whole one.
+                    values = np.flatnonzero(np.bincount(read_labels(labels[case.name])[0].ravel())).tolist()
+                    if unknown := set(values) - {*setup.labels.all_labels, setup.labels.ignore_label}:
+                        raise DPUError(f"It holds the label {min(unknown)}, which dataset.json does not list.")
                     files = list(map(str, case.files)), str(labels[case.name])
                     DefaultPreprocessor(verbose=False).run_case_save(
                         str(self._folder / case.name), *files, setup.plans, setup.configuration, setup.dataset
                     )
-            write_json(self._marks / f"{case.name}.done", [case.name])
+            self._finish(case, [case.name])
 
         missing = [case for case in cases if self.stored(case) is None]
         with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
@@ -110,7 +123,7 @@ class Store:
             blocks, chunks = comp_blosc2_params(image.shape, self._setup.configuration.patch_size)
             properties = {"class_locations": DefaultPreprocessor._sample_foreground_locations(labels, wanted)}
             nnUNetDatasetBlosc2.save_case(image, labels, properties, str(self._folder / names[-1]), chunks, blocks)
-        write_json(self._marks / f"{case.name}.done", names)
+        self._finish(case, names)
 
     def _clear(self, name: str) -> None:
         for part in _PARTS:

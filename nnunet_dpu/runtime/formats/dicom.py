@@ -11,7 +11,7 @@ import pydicom
 import SimpleITK
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.itk import LPS_TO_RAS
+from nnunet_dpu.runtime.formats.itk import LPS_TO_RAS, itk_name
 from nnunet_dpu.runtime.formats.nifti import header_for, save_nifti
 from nnunet_dpu.runtime.formats.scan import Scan, reading
 from nnunet_dpu.runtime.grid import Grid
@@ -41,9 +41,11 @@ def group_series(files: Sequence[Path]) -> tuple[list[list[Path]], str | None]:
             with reading(file):
                 tags = pydicom.dcmread(file, stop_before_pixels=True, force=True)
                 kind = tags.get("SOPClassUID") or tags.file_meta.MediaStorageSOPClassUID
-                if "Image" in kind.name and "Secondary Capture" not in kind.name:
+                if "Image" in kind.name and ("Secondary Capture" not in kind.name or "ImagePositionPatient" in tags):
                     key = int(tags.get("SeriesNumber") or 0), tags.SeriesInstanceUID
-                    series[key][tags.get("SOPInstanceUID", file.name)] = file  # A copied file counts once.
+                    # A copied file counts once. Anonymisers may give every slice the same UID.
+                    identity = [tags.get(tag) for tag in ("SOPInstanceUID", "ImagePositionPatient", *_TIME)]
+                    series[key][str(identity)] = file
         except DPUError as error:
             problem = str(error)
     found = [list(series[key].values()) for key in sorted(series)]
@@ -89,10 +91,13 @@ def _read_slice(path: Path) -> _Slice:
             raise DPUError(f"{path.name} is multi-frame or colour DICOM, which is not read. Convert it to NIfTI.")
         if missing := [key for key in _GEOMETRY if not tags.get(key)]:
             raise DPUError(f"{path.name} is truncated or has no geometry: it lacks {', '.join(missing)}.")
+        numbers = [np.array(tags.get(key), float).reshape(count) for key, count in zip(_GEOMETRY, (3, 6, 2, 1, 1))]
+        if not np.isfinite(np.concatenate(numbers)).all():
+            raise ValueError("its geometry is not finite")
         return _Slice(
             path,
-            np.array(tags.ImagePositionPatient, float),
-            tuple(map(float, (*tags.ImageOrientationPatient, *tags.PixelSpacing, tags.Rows, tags.Columns))),
+            numbers[0],
+            tuple(np.concatenate(numbers[1:]).tolist()),
             float(tags.get("SliceThickness") or 1),
             tuple(float(tags.get(key) or 0) for key in _TIME),
         )
@@ -121,5 +126,5 @@ def _pixels(path: Path) -> np.ndarray:
         if "PixelData" not in tags:
             raise ValueError("no pixel data")
         if syntax.is_compressed:  # pydicom has no JPEG decoders of its own.
-            return SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(str(path), imageIO="GDCMImageIO"))[0]
+            return SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(itk_name(path), imageIO="GDCMImageIO"))[0]
         return pydicom.pixels.apply_modality_lut(tags.pixel_array, tags)

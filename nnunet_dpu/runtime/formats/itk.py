@@ -11,6 +11,7 @@ import SimpleITK
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json
 from nnunet_dpu.runtime.formats import ending_of
+from nnunet_dpu.runtime.formats.integrity import check_whole
 from nnunet_dpu.runtime.formats.scan import Scan, padded_spacing, reading
 from nnunet_dpu.runtime.grid import Grid
 
@@ -23,21 +24,20 @@ def open_itk(path: Path) -> Scan:
     """Read a header."""
     ending, reader = ending_of(path), SimpleITK.ImageFileReader()
     with reading(path):
-        reader.SetFileName(str(path))
+        reader.SetFileName(itk_name(path))
         reader.SetImageIO((_VOLUMES | _PICTURES)[ending] + "ImageIO")
         reader.ReadImageInformation()
 
     def load() -> np.ndarray:
         with reading(path):
             voxels = _voxels(reader.Execute(), scan)
-            if ending == ".gipl" and path.stat().st_size < 256 + voxels.nbytes:  # ITK does not notice.
-                raise EOFError("voxels are missing")
+            check_whole(path, voxels.nbytes)
             return voxels
 
     def save(mask: np.ndarray, target: Path) -> None:
         try:
-            SimpleITK.WriteImage(mask_image(mask, reader), str(target), useCompression=True)
-            SimpleITK.ReadImage(str(target))  # Some of ITK's writers say nothing when the disk is full.
+            SimpleITK.WriteImage(mask_image(mask, reader), itk_name(target), useCompression=True)
+            SimpleITK.ReadImage(itk_name(target))  # Some of ITK's writers say nothing when the disk is full.
         except RuntimeError as error:
             raise DPUError(f"Cannot write its mask into {target.parent}. Is the disk full or read-only?") from error
 
@@ -45,6 +45,13 @@ def open_itk(path: Path) -> Scan:
     if ending in _PICTURES:
         return replace(scan, grid=Grid(scan.grid.shape, _sidecar_spacing(path) if scan.axes == 3 else None))
     return scan
+
+
+def itk_name(path: Path) -> str:
+    """A path for SimpleITK, which aborts the process on one that is not valid Unicode."""
+    if re.search("[\ud800-\udfff]", str(path)):
+        raise DPUError(f"The path {str(path)!a} is not UTF-8, which this format's library needs. Rename it.")
+    return str(path)
 
 
 def scan_from_image(image: SimpleITK.Image) -> Scan:

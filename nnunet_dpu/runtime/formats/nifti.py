@@ -1,5 +1,7 @@
 """NIfTI, through nibabel, which keeps any affine as it is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,12 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}
 """In a metre and in a micron, by the code in `xyzt_units`."""
 
 
-def _open(path: Path, mode: str) -> Any:
-    return igzip.open(path, mode, compresslevel=1) if path.suffix.lower() == ".gz" else path.open(mode)
+@contextmanager
+def _open(path: Path, mode: str) -> Iterator[Any]:
+    """A gzip header gets neither the file's temporary name nor the time."""
+    compressed = path.suffix.lower() == ".gz"
+    with path.open(mode) as file, igzip.IGzipFile("", mode, 1, file, mtime=0) if compressed else file as stream:
+        yield stream
 
 
 def open_nifti(path: Path) -> Scan:
@@ -28,6 +34,8 @@ def open_nifti(path: Path) -> Scan:
         if not kind.may_contain_header(start):
             raise ValueError("no NIfTI header")
         header = kind(start[: kind.sizeof_hdr], check=False)
+        header["pixdim"][0] = -1 if header["pixdim"][0] == -1 else 1  # The standard reads 0 as 1.
+        header["pixdim"][1:4][(header["pixdim"][1:4] == 0) & (header["dim"][1:4] <= 1)] = 1
         size, affine, dtype = header.get_data_shape(), header.get_best_affine(), header.get_data_dtype()
     if not 2 <= len(size) <= 5 or dtype.names:
         raise DPUError(f"{path.name} has shape {size} and type {dtype}. Expected 2 to 5 axes of plain numbers.")
@@ -35,6 +43,8 @@ def open_nifti(path: Path) -> Scan:
     unit = _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
     spacing = padded_spacing([abs(float(step)) * unit for step in header.get_zooms()[:3]][::-1])
     columns = affine[:3, 2::-1]
+    if not columns[:, 0].any():  # A single slice may have no third axis.
+        columns[:, 0] = np.cross(columns[:, 2], columns[:, 1])
     direction = (
         columns / np.linalg.norm(columns, axis=0).clip(1e-12) if header["sform_code"] or header["qform_code"] else None
     )
@@ -45,7 +55,7 @@ def open_nifti(path: Path) -> Scan:
             file.read(1)  # Reaching the end makes gzip verify its checksum.
         return voxels.T.reshape(components, frames, z, y, x).swapaxes(0, 1)
 
-    grid = Grid((z, y, x), spacing, direction, affine[:3, 3] * unit)
+    grid = Grid((z, y, x), spacing, direction, affine[:3, 3] * unit, unit)
     return Scan(
         grid=grid,
         axes=min(len(size), 3),

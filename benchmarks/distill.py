@@ -1,0 +1,95 @@
+"""`nnunet-dpu distill` on ACDC: without labels, with few, and on ten times the cases."""
+
+import argparse
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from measuring import process, record
+
+from nnunet_dpu.evaluation.folders import evaluate
+from nnunet_dpu.files import read_json, write_json
+
+RAW = Path(os.environ["nnUNet_raw"], "Dataset027_ACDC")  # noqa: SIM112
+TEACHER = Path(os.environ["nnUNet_results"], RAW.name, "nnUNetTrainer__nnUNetPlans__2d")  # noqa: SIM112
+SPLIT = read_json(RAW / "splits_final.json")[0]
+PATIENTS = sorted({name[:10] for name in SPLIT["train"]})
+
+
+def cases_of(patients: list[str]) -> list[str]:
+    return [name for name in SPLIT["train"] if name[:10] in patients]
+
+
+def images(folder: Path, names: list[str], copies: int = 1) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        for prefix in ["", *map(str, range(1, copies))]:
+            shutil.copyfile(RAW / f"imagesTr/{name}_0000.nii.gz", folder / f"{prefix}{name}_0000.nii.gz")
+    return folder
+
+
+def dataset(folder: Path, training: list[str], copies: int = 1) -> Path:
+    """Some training cases and the validation cases, with their labels."""
+    split = {"train": [f"{copy or ''}{name}" for name in training for copy in range(copies)], "val": SPLIT["val"]}
+    images(folder / "imagesTr", training, copies)
+    images(folder / "imagesTr", SPLIT["val"])
+    (folder / "labelsTr").mkdir(exist_ok=True)
+    for name in split["train"] + split["val"]:
+        shutil.copyfile(RAW / f"labelsTr/{name.lstrip('0123456789')}.nii.gz", folder / f"labelsTr/{name}.nii.gz")
+    write_json(folder / "dataset.json", read_json(RAW / "dataset.json"))
+    write_json(folder / "splits_final.json", [split])
+    return folder
+
+
+def distill(work: Path, *options: object, **settings: object) -> dict[str, Any]:
+    """With none of nnU-Net's variables set."""
+    write_json(work / "settings.json", settings)
+    bare = ["env", *(part for kind in ("raw", "preprocessed", "results") for part in ("-u", f"nnUNet_{kind}"))]
+    return process(
+        *bare,
+        "nnunet-dpu",
+        "distill",
+        TEACHER,
+        "--settings",
+        work / "settings.json",
+        "-o",
+        work / "model.onnx",
+        *options,
+    )
+
+
+def scored(work: Path, *options: object, **settings: object) -> dict[str, Any]:
+    run = distill(work, *options, **settings)
+    process("nnunet-dpu", "predict", "-m", work / "model.onnx", "-i", RAW / "imagesTs", "-o", work / "masks")
+    return run | {"test_dice": round(100 * evaluate(RAW / "labelsTs", work / "masks", work)["mean"]["dice"]["mean"], 2)}
+
+
+def scaled(work: Path, copies: int) -> dict[str, Any]:
+    """A budget so short that preprocessing dominates, and long enough to fill the cache of cases."""
+    return distill(work, "--dataset", dataset(work / "data", SPLIT["train"], copies), "--budget", "1m")
+
+
+def few(work: Path) -> Path:
+    return dataset(work / "data", cases_of(PATIENTS[::7]))
+
+
+RUNS = {
+    "third_8m": lambda work: scored(work, "--images", images(work / "in", cases_of(PATIENTS[::3])), "--budget", "8m"),
+    "all_30m": lambda work: scored(work, "--images", images(work / "in", SPLIT["train"]), "--budget", "30m"),
+    "ten_labelled_8m": lambda work: scored(work, "--dataset", few(work), "--budget", "8m", method=None),
+    "ten_and_sixty_8m": lambda work: scored(
+        work, "--dataset", few(work), "--images", images(work / "in", SPLIT["train"]), "--budget", "8m"
+    ),
+    "cases_140": lambda work: scaled(work, 1),
+    "cases_1400": lambda work: scaled(work, 10),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        (arguments.work / name).mkdir(parents=True, exist_ok=True)
+        record("distill", name, RUNS[name](arguments.work / name))
