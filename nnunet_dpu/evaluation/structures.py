@@ -32,5 +32,5 @@ class Structures:
             if all(key.isdigit() for key in labels):  # nnU-Net v1 and the Decathlon list them the other way round.
                 labels = {name: int(value) for value, name in labels.items()}
             return cls.from_labels(labels)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise DPUError(f'{dataset_json} needs "labels" such as {{"background": 0, "liver": 1}}.') from error

@@ -67,5 +67,5 @@ def segment_cases(
         return Outcome(None, watch.seconds)
 
     folder.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(segmenter.threads if side_by_side else 2) as pool:
+    with ThreadPoolExecutor(segmenter.threads if side_by_side else 1) as pool:
         yield from pool.map(segment, cases)
