@@ -21,32 +21,44 @@ def ours(model: Path, scans: Path, output: Path, *options: str, repeats: int = 7
     return process("nnunet-dpu", "predict", "-m", model, "-i", scans, "-o", output, *options, repeats=repeats)
 
 
+def stock(model: Path, scans: Path, output: Path, *options: str, repeats: int = 1) -> dict[str, Any]:
+    command = ["env", f"nnUNet_results={model.parents[1]}", "nnUNetv2_predict", "-i", scans, "-o", output, "-f", 0]
+    command += ["-d", model.parent.name, "-c", model.name.rpartition("__")[2], "-device", "cpu"]
+    return process(*command, "--disable_progress_bar", *options, repeats=repeats)
+
+
 def beside_stock(student: Path, model: Path, scans: Path, work: Path, repeats: int = 1) -> dict[str, Any]:
     """Ours, stock with its defaults, and stock without mirroring."""
-    stock = ["env", f"nnUNet_results={model.parents[1]}", "nnUNetv2_predict", "-i", scans, "-f", 0, "-device", "cpu"]
-    stock += ["-d", model.parent.name, "-c", model.name.rpartition("__")[2], "--disable_progress_bar"]
     runs = {"ours": ours(student, scans, work / "ours")}
     for name, options in {"stock": [], "stock_no_tta": ["--disable_tta"]}.items():
-        runs[name] = process(*stock, "-o", work / name, *options, repeats=repeats)
+        runs[name] = stock(model, scans, work / name, *options, repeats=repeats)
         runs[name]["times_ours"] = round(runs[name]["seconds"] / runs["ours"]["seconds"], 1)
     return runs
 
 
-def acdc(work: Path) -> dict[str, Any]:
-    """The 40 test scans: the student, and the exported teacher."""
-    process("nnunet-dpu", "export", TEACHER, "-o", work / "teacher.onnx")
-    runs = beside_stock(STUDENT, TEACHER, ACDC / "imagesTs", work)
-    runs["ours_mirror"] = ours(STUDENT, ACDC / "imagesTs", work / "ours_mirror", "--mirror", repeats=3)
-    runs["exported_teacher"] = teacher = ours(
-        work / "teacher.onnx", ACDC / "imagesTs", work / "exported_teacher", repeats=1
-    )
+def with_dice(runs: dict[str, Any], work: Path) -> dict[str, Any]:
     for name, run in runs.items():
         run["dice"] = round(100 * evaluate(ACDC / "labelsTs", work / name, work / "scores")["mean"]["dice"]["mean"], 2)
-    agreement = score_files(label_files(work / "stock_no_tta"), label_files(work / "exported_teacher"), None)
-    teacher["worst_case_agreement"] = min(sum(s.dice for s in case.values()) / len(case) for case in agreement.values())
-    teacher["speed_up_over_stock_no_tta"] = round(runs["stock_no_tta"]["seconds"] / teacher["seconds"], 2)
-    teacher["precision"] = Segmenter(work / "teacher.onnx").spec.about["precision"]
     return runs
+
+
+def acdc(work: Path) -> dict[str, Any]:
+    """The 40 test scans."""
+    runs = beside_stock(STUDENT, TEACHER, ACDC / "imagesTs", work)
+    runs["ours_mirror"] = ours(STUDENT, ACDC / "imagesTs", work / "ours_mirror", "--mirror", repeats=3)
+    return with_dice(runs, work)
+
+
+def teacher(work: Path) -> dict[str, Any]:
+    """The exported teacher itself, with no mirroring on either side."""
+    runs = {"stock": stock(TEACHER, ACDC / "imagesTs", work / "stock", "--disable_tta")}
+    for precision in ("fp32", "int8"):
+        process("nnunet-dpu", "export", TEACHER, "-o", work / "teacher.onnx", "--precision", precision)
+        runs[precision] = run = ours(work / "teacher.onnx", ACDC / "imagesTs", work / precision, repeats=1)
+        scores = score_files(label_files(work / "stock"), label_files(work / precision), None)
+        run["worst_case_agreement"] = min(sum(s.dice for s in case.values()) / len(case) for case in scores.values())
+        run["speed_up"] = round(runs["stock"]["seconds"] / run["seconds"], 2)
+    return with_dice(runs, work)
 
 
 def cold(work: Path) -> dict[str, Any]:
@@ -108,7 +120,7 @@ def ct(work: Path) -> dict[str, Any]:
 
 if __name__ == "__main__":
     # `api` is last because a child's peak memory counts this process's, which it raises.
-    benchmarks = {function.__name__: function for function in (many, cold, hippocampus, ct, acdc, api)}
+    benchmarks = {function.__name__: function for function in (many, cold, hippocampus, ct, acdc, teacher, api)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))

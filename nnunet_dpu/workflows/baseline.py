@@ -31,7 +31,7 @@ def run_baseline(
     """
     record = folder / RECORD
     if not record.exists():
-        plain = seconds / _seconds_a_case(model, spec, cases[0])
+        plain = seconds / _seconds_a_case(model, spec, cases[:MIN_CASES])
         mirror = plain / 2 ** len(spec.mirror_axes) >= min(MIN_CASES, len(cases))
         count = int(np.clip(plain / 2 ** len(spec.mirror_axes) if mirror else plain, 1, MAX_CHECKED))
         run = Contender("Teacher", model, mirror, sliding_window=True).run(cases[:count], folder)
@@ -42,12 +42,18 @@ def run_baseline(
     return Contender("Teacher", model, facts["mirror"], sliding_window=True, measured=run), cases
 
 
-def _seconds_a_case(model: Path, spec: ModelSpec, case: Case) -> float:
-    """One window's time, times the windows in `case`: a large 3D teacher is too slow to try on a whole one."""
+def _windows(case: Case, spec: ModelSpec) -> int:
     with case.named_errors():
         scans = case.open()
         prepared = prepare(read_channels(scans, spec)[0], scans[0].grid, spec, case.name)
-    windows = math.prod(map(len, plan_windows(prepared.back.axes, spec, blend=True))) if prepared else 1
+    return scans[0].frames * (
+        math.prod(map(len, plan_windows(prepared.back.axes, spec, blend=True))) if prepared else 1
+    )
+
+
+def _seconds_a_case(model: Path, spec: ModelSpec, cases: Sequence[Case]) -> float:
+    """One window's time, times the windows in a mean case: a large 3D teacher is too slow to try on a whole one."""
+    windows = sum(_windows(case, spec) for case in cases) / len(cases)
     engine, patch = (
         Engine(read_model(model), device="cpu", threads=usable_cores()),
         np.zeros((1, len(spec.channels), *spec.patch), np.float32),
@@ -55,4 +61,4 @@ def _seconds_a_case(model: Path, spec: ModelSpec, case: Case) -> float:
     engine(patch)
     start = time.perf_counter()
     engine(patch)
-    return (time.perf_counter() - start) * windows * scans[0].frames
+    return (time.perf_counter() - start) * windows
