@@ -1,5 +1,6 @@
 """nnU-Net's resampling. Its spline resize is linear and separable, so it is a banded matrix an axis, and a clip."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -7,7 +8,8 @@ import numpy as np
 
 ANISOTROPY = 3
 """nnU-Net resamples the coarsest axis on its own when spacings differ by more than this factor."""
-_BLOCK = 32
+_BLOCK = 16
+"""Outputs a matrix product. For ordinary slices that is too small for BLAS to start threads, which would fight ours."""
 _REACH = 12
 """Voxels beyond which the interpolating cubic spline is below 2e-7."""
 
@@ -58,16 +60,16 @@ class AxisResize:
             return array
         outputs, offset = (slice(0, self.new), 0) if outputs is None else (outputs, self.sources(outputs).start)
         before, after = array.shape[:axis], array.shape[axis + 1 :]
-        source = array.reshape(-1, array.shape[axis], *([int(np.prod(after))] if after else []))
-        result = np.empty((len(source), outputs.stop - outputs.start, *source.shape[2:]), np.float32)
+        # As (batch, axis, column), which for the last axis is a transposed view.
+        source = array.reshape(math.prod(before), array.shape[axis], -1) if after else array.swapaxes(-1, -2)
+        result = np.empty((*before, outputs.stop - outputs.start, *after), np.float32)
+        target = result.reshape(len(source), -1, source.shape[2]) if after else result.swapaxes(-1, -2)
         for top in range(outputs.start // _BLOCK * _BLOCK, outputs.stop, _BLOCK):
             rows = slice(max(top, outputs.start), min(top + _BLOCK, outputs.stop))
             columns = self.sources(rows)
             block = self._blocks[top // _BLOCK][shifted(rows, top), shifted(columns, self._first[top])]
-            band, target = source[:, shifted(columns, offset)], result[:, shifted(rows, outputs.start)]
-            left, right = (block, band) if after else (band, block.T)
-            np.matmul(left, right, out=target)
-        return result.reshape(*before, -1, *after)
+            np.matmul(block, source[..., shifted(columns, offset), :], out=target[..., shifted(rows, outputs.start), :])
+        return result
 
 
 def shifted(span: slice, origin: int) -> slice:

@@ -46,7 +46,7 @@ def run_demo(folder: Path) -> tuple[dict[str, Any], Path]:
     ):
         logger.info("2/4 Training a small stock nnU-Net as the teacher.")
         if not (teacher / "fold_0" / FINAL).exists():
-            with contextlib.redirect_stdout(io.StringIO()), variables(nnUNet_n_proc_DA=0):
+            with contextlib.redirect_stdout(io.StringIO()):
                 _train_teacher(raw, folder / "preprocessed")
         logger.info("3/4 Distilling it into DPU-Net Fast, and exporting that.")
         result = run_job(Job(teacher=teacher, output=folder / "model.onnx", settings=STUDENT, device="cpu"))
@@ -77,6 +77,6 @@ def _train_teacher(raw: Path, preprocessed: Path) -> None:
     trainer.num_epochs, trainer.num_val_iterations_per_epoch = 5, 2
     trainer.num_iterations_per_epoch = TEACHER_STEPS // trainer.num_epochs
     step = trainer.train_step
-    with tqdm(total=TEACHER_STEPS, desc="Teacher", unit="step", mininterval=2) as bar:
+    with tqdm(total=TEACHER_STEPS, desc="Teacher", unit="step", mininterval=2) as bar, variables(nnUNet_n_proc_DA=0):
         trainer.train_step = lambda batch: (step(batch), bar.update())[0]
         trainer.run_training()
