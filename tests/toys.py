@@ -232,7 +232,11 @@ class Workspace:
             "trainer_name": trainer,
             "inference_allowed_mirroring_axes": mirror,
             "init_args": arguments,
-            "logging": {"train_losses": [np.float32(0.5), np.array(0.25)], "lrs": [np.float64(0.01)]},
+            "logging": {
+                "train_losses": [np.float32(0.5), np.array(0.25)],
+                "lrs": [np.float64(0.01)],
+                "name": np.str_("2d"),
+            },
         }
         torch.save(checkpoint, folder / f"fold_{fold}" / "checkpoint_final.pth")
         write_json(folder / "plans.json", setup.plans.plans)

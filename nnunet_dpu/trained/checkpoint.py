@@ -18,7 +18,7 @@ def _numpy_globals() -> list[Any]:
     """What nnU-Net's logs of numpy scalars and arrays unpickle to, under numpy 1's names and numpy 2's."""
     builders = {"scalar": np.float32(0).__reduce__()[0], "_reconstruct": np.zeros(0).__reduce__()[0]}
     named = [(f, f"numpy.{core}.multiarray.{name}") for name, f in builders.items() for core in ("core", "_core")]
-    return [*named, np.dtype, np.ndarray, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}]
+    return [*named, np.dtype, np.ndarray, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"}]
 
 
 def load_checkpoint(source: Path | IO[bytes], name: object) -> dict[str, Any]:
