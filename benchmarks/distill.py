@@ -77,9 +77,9 @@ def few(work: Path) -> Path:
 RUNS = {
     "third_8m": lambda work: scored(work, "--images", images(work / "in", cases_of(PATIENTS[::3])), "--budget", "8m"),
     "all_30m": lambda work: scored(work, "--images", images(work / "in", SPLIT["train"]), "--budget", "30m"),
-    "ten_labelled_22m": lambda work: scored(work, "--dataset", few(work), "--budget", "22m", method=None),
-    "ten_and_sixty_22m": lambda work: scored(
-        work, "--dataset", few(work), "--images", images(work / "in", SPLIT["train"]), "--budget", "22m"
+    "ten_labelled_24m": lambda work: scored(work, "--dataset", few(work), "--budget", "24m", method=None),
+    "ten_and_sixty_24m": lambda work: scored(
+        work, "--dataset", few(work), "--images", images(work / "in", SPLIT["train"]), "--budget", "24m"
     ),
     "cases_140": lambda work: scaled(work, 1),
     "cases_1400": lambda work: scaled(work, 10),
