@@ -109,14 +109,16 @@ def info(options: Namespace) -> None:
 def evaluate(options: Namespace) -> None:
     """Score predictions against reference labels."""
     from nnunet_dpu.evaluation import folders
+    from nnunet_dpu.runtime.formats import hidden
 
-    summary = folders.evaluate(
-        options.reference,
-        options.predictions,
-        options.output,
-        dataset_json=options.dataset_json,
-        tolerance=options.nsd_tolerance,
-    )
+    with hidden("pydicom"):
+        summary = folders.evaluate(
+            options.reference,
+            options.predictions,
+            options.output,
+            dataset_json=options.dataset_json,
+            tolerance=options.nsd_tolerance,
+        )
     printing.summary(summary)
 
 
