@@ -56,9 +56,9 @@ def assert_matches_stock(space, folder, folds, *options):
         [list(map(str, case.files))], str(stock), True
     )
     found, expected = (np.load(side / f"{case.name}.npz")["probabilities"] for side in (ours, stock))
+    assert np.ptp(expected[0]) > 0.05  # A constant answer would match whatever the pipeline did.
     assert np.percentile(np.abs(found - expected), 90) < 2e-3  # nnU-Net's fp16 sums fail in the corners.
     found, expected = (read(side / f"{case.name}{case.ending}") for side in (ours, stock))
-    assert len(np.unique(expected)) > 1
     assert (found == expected).mean() > 0.99
     return model
 
@@ -69,7 +69,7 @@ def test_students(workspace, trainer, fold, options):
     teacher = space.teacher(fold)
     # The teacher is untrained, so it gets little weight.
     student = space.train(
-        trainer, fold, epochs=1, iterations_per_epoch=100, alpha=0.02, beta=0.02, learning_rate=0.02, crop_share=0.3
+        trainer, fold, epochs=1, iterations_per_epoch=150, alpha=0.02, beta=0.02, learning_rate=0.02, crop_share=0.3
     )
     teacher.rename(space.root / "deleted")
     assert_matches_stock(space, student.output_folder_base, [fold], "--sliding-window")
