@@ -1,12 +1,11 @@
 """`nnunet-dpu distill` on ACDC: without labels, with few, and on ten times the cases."""
 
-import argparse
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-from measuring import process, record
+from measuring import process, run_chosen
 
 from nnunet_dpu.evaluation.folders import evaluate
 from nnunet_dpu.files import read_json, write_json
@@ -86,10 +85,4 @@ RUNS = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
-    arguments = parser.parse_args()
-    for name in arguments.only:
-        (arguments.work / name).mkdir(parents=True, exist_ok=True)
-        record("distill", name, RUNS[name](arguments.work / name))
+    run_chosen("distill", RUNS, __doc__)

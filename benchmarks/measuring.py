@@ -1,11 +1,12 @@
 """What the benchmarks share."""
 
+import argparse
 import json
 import os
 import statistics
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -47,3 +48,14 @@ def record(benchmark: str, name: str, result: dict[str, Any]) -> None:
         json.dumps(known | {name: result | {"hardware": processor(), "versions": versions}}, indent=2) + "\n"
     )
     print(name, json.dumps(result), flush=True)
+
+
+def run_chosen(benchmark: str, runs: Mapping[str, Callable[[Path], dict[str, Any]]], description: str) -> None:
+    """The command line of a benchmark with several runs, each of which gets a folder of its own."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--only", nargs="+", choices=runs, default=list(runs))
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        (arguments.work / name).mkdir(parents=True, exist_ok=True)
+        record(benchmark, name, runs[name](arguments.work / name))

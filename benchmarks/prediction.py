@@ -1,13 +1,12 @@
 """Files in to masks out, beside stock `nnUNetv2_predict`. See docs/benchmarks.md for what must be in place."""
 
-import argparse
 import os
 import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
-from measuring import call, process, record
+from measuring import call, process, run_chosen
 
 from nnunet_dpu.evaluation.folders import evaluate, label_files, score_files
 from nnunet_dpu.runtime import Segmenter
@@ -120,11 +119,5 @@ def ct(work: Path) -> dict[str, Any]:
 
 if __name__ == "__main__":
     # `api` is last because a child's peak memory counts this process's, which it raises.
-    benchmarks = {function.__name__: function for function in (many, cold, hippocampus, ct, acdc, teacher, api)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--only", nargs="+", choices=benchmarks, default=list(benchmarks))
-    arguments = parser.parse_args()
-    for name in arguments.only:
-        (arguments.work / name).mkdir(parents=True, exist_ok=True)
-        record("prediction", name, benchmarks[name](arguments.work / name))
+    benchmarks = (many, cold, hippocampus, ct, acdc, teacher, api)
+    run_chosen("prediction", {function.__name__: function for function in benchmarks}, __doc__)
