@@ -59,6 +59,7 @@ def assert_matches_stock(space, folder, folds, *options):
     assert np.ptp(expected[0]) > 0.05  # A constant answer would match whatever the pipeline did.
     assert np.percentile(np.abs(found - expected), 90) < 2e-3  # nnU-Net's fp16 sums fail in the corners.
     found, expected = (read(side / f"{case.name}{case.ending}") for side in (ours, stock))
+    assert len(np.unique(expected)) > 1
     assert (found == expected).mean() > 0.99
     return model
 
