@@ -21,7 +21,7 @@ class Teacher:
         for network in self._networks:
             network.to(memory_format=channels_last(dimensions))  # type: ignore[call-overload]
             if device.type == "cpu":
-                _speed_up_norms(network)
+                speed_up_norms(network)
 
     @torch.no_grad()
     def __call__(self, images: Tensor, sizes: Sequence[Sequence[int]]) -> Scales:
@@ -71,9 +71,10 @@ class _ImageNorm(nn.Module):
         return torch.cat([normalise(image, None, None) for image in x.split(1)])
 
 
-def _speed_up_norms(module: nn.Module) -> None:
+def speed_up_norms(module: nn.Module) -> None:
+    """Replace every InstanceNorm by its equal that is faster on a CPU."""
     for name, child in module.named_children():
         if isinstance(child, nn.InstanceNorm2d | nn.InstanceNorm3d) and not child.track_running_stats:
             setattr(module, name, _ImageNorm(child))
         else:
-            _speed_up_norms(child)
+            speed_up_norms(child)

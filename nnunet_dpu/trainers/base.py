@@ -309,7 +309,7 @@ class DPUTrainer(nnUNetTrainer):
         """nnU-Net's checkpoint, written atomically, with all that is ours under `dpu`."""
         if self.local_rank != 0 or self.disable_checkpointing:
             return
-        state = {
+        self.record |= {
             "step": self.schedule.step,
             "lead": self._lead.average,
             "seconds": self.schedule.seconds,
@@ -325,7 +325,7 @@ class DPUTrainer(nnUNetTrainer):
             "init_args": self.my_init_kwargs,
             "trainer_name": type(self).__name__,
             "inference_allowed_mirroring_axes": self.inference_allowed_mirroring_axes,
-            "dpu": self.record | state | {"method": self.settings.method, "optimizer": self.settings.optimizer},
+            "dpu": self.record | {"method": self.settings.method, "optimizer": self.settings.optimizer},
         }
         results.write_checkpoint(checkpoint, Path(filename))
 

@@ -22,7 +22,7 @@ from nnunet_dpu.export.graph import MAX_PARAMETERS
 from nnunet_dpu.export.samples import MAX_CHECKED, Samples, find_samples, raw_dataset
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime.spec import ModelSpec
-from nnunet_dpu.trained.location import FINAL, locate
+from nnunet_dpu.trained.location import locate
 from nnunet_dpu.trained.model import Setup, TrainedModel, read_setup
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFastMAVKD
 from nnunet_dpu.workflows.baseline import RECORD, run_baseline
@@ -30,6 +30,7 @@ from nnunet_dpu.workflows.environment import variables
 from nnunet_dpu.workflows.material import Material, gather
 from nnunet_dpu.workflows.preprocessing import Store
 from nnunet_dpu.workflows.pseudo_labels import Labeller
+from nnunet_dpu.workflows.training import train
 
 # Shares of the budget: at most, for the teacher's labelling and its side of the report; at least, for training.
 LABELLING_SHARE, BASELINE_SHARE, TRAINING_SHARE = 0.5, 0.1, 0.15
@@ -179,12 +180,7 @@ def _preprocess(store: Store, material: Material, dataset: Path | None, labeller
 def _train(setup: Setup, teacher: TrainedModel, device: torch.device, work: Path) -> TrainedModel:
     with variables(nnUNet_preprocessed=work / "preprocessed", nnUNet_results=work / "results"):
         trainer = nnUNetTrainerDPUFastMAVKD(setup.plans.plans, setup.configuration_name, 0, setup.dataset, device)
-        trainer.teacher, folder = teacher, Path(trainer.output_folder)
-        saved = (folder / name for name in (FINAL, "checkpoint_latest.pth", "checkpoint_best.pth"))
-        if checkpoint := next((file for file in saved if file.exists()), None):
-            trainer.load_checkpoint(str(checkpoint))
-        trainer.run_training()
-    return TrainedModel.load(locate(folder))
+        return train(trainer, teacher)
 
 
 def _export(student: TrainedModel, output: Path, samples: Samples, teacher: ModelSpec) -> None:
