@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
 
+import numpy as np
 import torch
 from dynamic_network_architectures.building_blocks.unet_decoder import UNetDecoder
 from torch import Tensor, nn
@@ -22,6 +23,18 @@ class Teacher:
             network.to(memory_format=channels_last(dimensions))  # type: ignore[call-overload]
             if device.type == "cpu":
                 speed_up_norms(network)
+
+    @property
+    def is_dpu(self) -> bool:
+        """Whether it is one of our own networks, or several."""
+        return all(isinstance(network, DPUNet) for network in self._networks)
+
+    def reads(self, crop: Sequence[int]) -> bool:
+        """Whether it answers a crop as it would the patch around it. With nnU-Net's InstanceNorm it does not."""
+        return all(
+            isinstance(network, DPUNet) and not np.any(crop % np.prod(network.spec.strides, axis=0))
+            for network in self._networks
+        )
 
     @torch.no_grad()
     def __call__(self, images: Tensor, sizes: Sequence[Sequence[int]]) -> Scales:

@@ -22,7 +22,6 @@ from nnunet_dpu.distillation.lead import Lead
 from nnunet_dpu.distillation.methods import METHODS, Method
 from nnunet_dpu.distillation.objective import Objective
 from nnunet_dpu.distillation.selection import check_teacher, choose_teacher
-from nnunet_dpu.distillation.teacher import Teacher
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.trained.checkpoint import FORMAT_VERSION, load_checkpoint
@@ -37,6 +36,7 @@ from nnunet_dpu.trainers.patches import Patches
 from nnunet_dpu.trainers.schedule import Schedule
 from nnunet_dpu.trainers.settings import Settings, check_against_plans, read_settings, require_known
 from nnunet_dpu.trainers.step import Stepper
+from nnunet_dpu.trainers.teaching import add_teacher
 
 CUDA = torch.device("cuda")
 LEAK_NOTICE = "LEAKED: the teacher trained on this fold's validation cases, so validation Dice is too optimistic."
@@ -203,26 +203,20 @@ class DPUTrainer(nnUNetTrainer):
         return teacher
 
     def _start_stepper(self, model: TrainedModel | None) -> None:
-        settings, patch = self.settings, self.configuration_manager.patch_size
-        method = teacher = None
-        if model is not None and settings.method is not None:
-            teacher = Teacher(list(model.networks.values()), self.device, len(patch))
-            method = self.methods[settings.method](
-                alpha=settings.alpha, beta=settings.beta, temperature=settings.temperature
-            )
+        settings, pace = self.settings, None
         batch_dice = self.configuration_manager.batch_dice if settings.dice.batch is None else settings.dice.batch
         self._lead = Lead(fades=settings.fade, average=self.record.get("lead"), sum_ranks=ranks.total)
         objective = Objective(
             lead=self._lead,
             dice=dataclasses.replace(settings.dice, batch=batch_dice),
-            teacher=teacher,
-            method=method,
             mixed_precision=settings.mixed_precision,
             sum_ranks=ranks.total,
         )
-        torch.manual_seed(settings.seed)  # Every rank starts from the same projections.
-        objective.prepare(self.student, *next(self.batches.for_validation(1)))
-        self._method = method or nn.Module()
+        if model is not None and settings.method is not None:
+            kind = self.methods[settings.method]
+            objective, pace = add_teacher(objective, model, kind, settings, self.student, self.batches)
+            self.print_to_log_file(f"The teacher is asked in one step of {pace.interval}.")
+        self._method = objective.method or nn.Module()
         self.optimizer = build_optimizer(settings, self.student, self._method.parameters())
         self.stepper = Stepper(self.network, objective, self.optimizer, self.device)
         if self._resumed is not None:
@@ -231,7 +225,7 @@ class DPUTrainer(nnUNetTrainer):
             if self._resumed["grad_scaler_state"]:
                 self.stepper.scaler.load_state_dict(self._resumed["grad_scaler_state"])
         self.schedule = Schedule(
-            settings, self._lead, step=self.record.get("step", 0), seconds=self.record.get("seconds", 0.0)
+            settings, pace, step=self.record.get("step", 0), seconds=self.record.get("seconds", 0.0)
         )
         self._saved_at = self._plotted_at = self.schedule.seconds
 

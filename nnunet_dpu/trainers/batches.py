@@ -37,12 +37,15 @@ class Batches:
     regions: bool
     ignore: int | None
 
+    @property
+    def crop(self) -> list[int]:
+        """About half a patch along each axis."""
+        return [min(full, unit * max(-(-full // (2 * unit)), 2)) for full, unit in zip(self.patch, self.stride)]
+
     def for_step(self, step: int, *, crops: bool) -> Batch:
-        """Crops are about half a patch along each axis."""
         if not crops:
             return self._draw(self.training, step, self.size, self.patch, self.foreground)
-        crop = [min(full, unit * max(-(-full // (2 * unit)), 2)) for full, unit in zip(self.patch, self.stride)]
-        return self._draw(self.training, step, 2 * self.size, crop, FOREGROUND_IN_CROPS)
+        return self._draw(self.training, step, 2 * self.size, self.crop, FOREGROUND_IN_CROPS)
 
     def for_validation(self, count: int) -> Iterator[Batch]:
         """The same batches every time."""

@@ -2,8 +2,8 @@
 
 import time
 
-from nnunet_dpu.distillation.lead import Lead
 from nnunet_dpu.trainers.settings import Settings
+from nnunet_dpu.trainers.teaching import Pace
 
 WARM_UP = 0.03
 
@@ -11,9 +11,9 @@ WARM_UP = 0.03
 class Schedule:
     """The clock of a training. It starts when created, from the `step` and `seconds` already spent."""
 
-    def __init__(self, settings: Settings, lead: Lead, *, step: int = 0, seconds: float = 0.0) -> None:
+    def __init__(self, settings: Settings, pace: Pace | None, *, step: int = 0, seconds: float = 0.0) -> None:
         self._settings, self._start = settings, time.monotonic() - seconds
-        self._lead, self.step, self.seconds = lead, step, seconds
+        self._pace, self.step, self.seconds = pace, step, seconds
 
     def advance(self) -> None:
         """Count one step."""
@@ -40,11 +40,10 @@ class Schedule:
 
     @property
     def asks_teacher(self) -> bool:
-        """Every `teacher_interval`-th step, for as long as the teacher's terms have any weight."""
-        due = self._settings.method is not None and self.step % self._settings.teacher_interval == 0
-        return due and self._lead.weight > 0
+        return self._pace is not None and self._pace.asks(self.step)
 
     @property
     def on_crops(self) -> bool:
-        """Small crops come first. The teacher always gets full patches: with InstanceNorm it misreads crops."""
-        return self.progress < self._settings.crop_share and not self.asks_teacher
+        """Small crops come first, but not in the steps of a teacher that misreads them."""
+        misread = self._pace is not None and self.asks_teacher and not self._pace.on_crops
+        return self.progress < self._settings.crop_share and not misread

@@ -29,6 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "iterations_per_epoch": 55,
         "crop_share": 0,
         "teacher_interval": 1,
+        "gamma": 0,
         "fade": False,
         "augmentation": "paper",
     }
@@ -36,7 +37,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 class Settings(pydantic.BaseModel):
-    """Every setting of a DPU trainer. None means that the network, the plans or the device decides."""
+    """Every setting of a DPU trainer. None means that the network, the teacher, the plans or the device decides."""
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -52,8 +53,9 @@ class Settings(pydantic.BaseModel):
     method: str | None = None
     alpha: NonNegativeFloat = 1.0
     beta: NonNegativeFloat = 1.0
+    gamma: NonNegativeFloat | None = None
     temperature: PositiveFloat = 2.0
-    teacher_interval: PositiveInt = 8
+    teacher_interval: PositiveInt | None = None
     fade: bool = True
 
     epochs: PositiveInt = 100

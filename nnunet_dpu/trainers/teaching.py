@@ -1,0 +1,62 @@
+"""A teacher's part in one training: the terms that it adds, how often it is asked, and about which batches."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from nnunet_dpu.distillation.lead import Lead
+from nnunet_dpu.distillation.methods import Method
+from nnunet_dpu.distillation.objective import Objective
+from nnunet_dpu.distillation.teacher import Teacher
+from nnunet_dpu.trained.model import TrainedModel
+from nnunet_dpu.trainers.batches import Batches
+from nnunet_dpu.trainers.settings import Settings
+
+HINT_WEIGHT = 20.0
+"""The default `gamma` under a DPU teacher. A student cannot copy the features of nnU-Net's own, and loses by trying."""
+LONGEST_GPU_INTERVAL = 8
+"""A student this small leaves a GPU mostly idle, so arithmetic overstates what the teacher costs there."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The teacher is asked in every `interval`-th step while it leads: on crops too, or on full patches only."""
+
+    lead: Lead
+    interval: int
+    on_crops: bool
+
+    def asks(self, step: int) -> bool:
+        return step % self.interval == 0 and self.lead.weight > 0
+
+
+def add_teacher(
+    objective: Objective,
+    model: TrainedModel,
+    kind: type[Method],
+    settings: Settings,
+    student: nn.Module,
+    batches: Batches,
+) -> tuple[Objective, Pace]:
+    """The objective with a method's terms, and the pace at which they are computed."""
+    images, reference = next(batches.for_validation(1))
+    teacher = Teacher(list(model.networks.values()), images.device, len(batches.patch))
+    gamma = HINT_WEIGHT * teacher.is_dpu if settings.gamma is None else settings.gamma
+    method = kind(alpha=settings.alpha, beta=settings.beta, gamma=gamma, temperature=settings.temperature)
+    objective = replace(objective, teacher=teacher, method=method)
+    torch.manual_seed(settings.seed)  # Every rank starts from the same projections.
+    with FlopCounterMode(display=False) as both:
+        objective.prepare(student, images, reference)
+    with FlopCounterMode(display=False) as ours, torch.no_grad():
+        objective.answer(student, images)
+
+    # By default the teacher does about as much arithmetic as the student's forward passes.
+    on_crops = teacher.reads(batches.crop)
+    ratio = both.get_total_flops() / ours.get_total_flops() - 1
+    if settings.crop_share and not on_crops:
+        ratio *= max(math.prod(batches.patch) / (2 * math.prod(batches.crop)), 1)
+    interval = max(round(ratio if images.is_cpu else min(ratio, LONGEST_GPU_INTERVAL)), 1)
+    return objective, Pace(objective.lead, settings.teacher_interval or interval, on_crops)
