@@ -41,7 +41,7 @@ def dataset(folder: Path, training: list[str], copies: int = 1) -> Path:
     return folder
 
 
-def distill(work: Path, *options: object, **settings: object) -> dict[str, Any]:
+def distill(work: Path, *options: object, teacher: Path = TEACHER, **settings: object) -> dict[str, Any]:
     """With none of nnU-Net's variables set."""
     write_json(work / "settings.json", settings)
     bare = ["env", *(part for kind in ("raw", "preprocessed", "results") for part in ("-u", f"nnUNet_{kind}"))]
@@ -49,7 +49,7 @@ def distill(work: Path, *options: object, **settings: object) -> dict[str, Any]:
         *bare,
         "nnunet-dpu",
         "distill",
-        TEACHER,
+        teacher,
         "--settings",
         work / "settings.json",
         "-o",
@@ -58,7 +58,7 @@ def distill(work: Path, *options: object, **settings: object) -> dict[str, Any]:
     )
 
 
-def scored(work: Path, *options: object, **settings: object) -> dict[str, Any]:
+def scored(work: Path, *options: object, **settings: Any) -> dict[str, Any]:
     run = distill(work, *options, **settings)
     process("nnunet-dpu", "predict", "-m", work / "model.onnx", "-i", RAW / "imagesTs", "-o", work / "masks")
     return run | {"test_dice": round(100 * evaluate(RAW / "labelsTs", work / "masks", work)["mean"]["dice"]["mean"], 2)}
@@ -73,13 +73,17 @@ def few(work: Path) -> Path:
     return dataset(work / "data", cases_of(PATIENTS[::7]))
 
 
+def ten_and_sixty(work: Path, teacher: Path = TEACHER) -> dict[str, Any]:
+    unlabelled = images(work / "in", SPLIT["train"])
+    return scored(work, "--dataset", few(work), "--images", unlabelled, "--budget", "8m", teacher=teacher)
+
+
 RUNS = {
     "third_8m": lambda work: scored(work, "--images", images(work / "in", cases_of(PATIENTS[::3])), "--budget", "8m"),
     "all_30m": lambda work: scored(work, "--images", images(work / "in", SPLIT["train"]), "--budget", "30m"),
-    "ten_labelled_24m": lambda work: scored(work, "--dataset", few(work), "--budget", "24m", method=None),
-    "ten_and_sixty_24m": lambda work: scored(
-        work, "--dataset", few(work), "--images", images(work / "in", SPLIT["train"]), "--budget", "24m"
-    ),
+    "ten_labelled": lambda work: scored(work, "--dataset", few(work), "--budget", "8m", method=None),
+    "ten_and_sixty": ten_and_sixty,
+    "ten_and_sixty_wide_teacher": lambda work: ten_and_sixty(work, next(work.parent.glob("wide_teacher/Dataset*/*"))),
     "cases_140": lambda work: scaled(work, 1),
     "cases_1400": lambda work: scaled(work, 10),
 }

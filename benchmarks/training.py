@@ -35,10 +35,26 @@ def run(
 
 RUNS = {
     "wide_teacher": run(ACDC, {"minutes": 20, "width": [32, 64, 96], "seed": len(SEEDS)}),
+    **{
+        f"{name}_{minutes}m_{seed}": run(ACDC, {"minutes": minutes, "seed": seed}, teacher)
+        for minutes, name, teacher in [
+            (3, "alone", None),
+            (3, "wide", "wide_teacher"),
+            (10, "alone", None),
+            (10, "stock", STOCK_TEACHER),
+            (30, "alone", None),
+            (30, "stock", STOCK_TEACHER),
+        ]
+        for seed in SEEDS
+    },
+    **{
+        f"{name}_10m_0": run(ACDC, {"minutes": 10, "method": "kd"}, STOCK_TEACHER, trainer=unet_trainer(divisor))
+        for name, divisor in {"half": 2, "quarter": 4}.items()
+    },
     "hippocampus_teacher": run(
         HIPPOCAMPUS, {"minutes": 15, "crop_share": 0, "batch_size": 2}, trainer=unet_trainer(1), test=True
     ),
-    **{f"alone_{m}m_{seed}": run(ACDC, {"minutes": m, "seed": seed}) for m in (3, 10, 30) for seed in SEEDS},
+    "hippocampus_student": run(HIPPOCAMPUS, {"minutes": 10}, "hippocampus_teacher", test=True),
 }
 
 if __name__ == "__main__":

@@ -4,31 +4,23 @@ Needs what `train.py` needs, with the dataset preprocessed. Writes `tables.md` a
 """
 
 import argparse
-import contextlib
 import os
 import statistics
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
-from nnunetv2.run.run_training import maybe_load_checkpoint
+from nnunetv2.paths import nnUNet_results
 
 from nnunet_dpu.evaluation.comparison import processor
-from nnunet_dpu.evaluation.folders import evaluate
 from nnunet_dpu.evaluation.measurement import measure
 from nnunet_dpu.evaluation.overlays import overlays
-from nnunet_dpu.export.exporter import export_model
-from nnunet_dpu.export.samples import Samples
-from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime.cases import find_cases
-from nnunet_dpu.trained.location import locate
-from nnunet_dpu.trained.model import TrainedModel
-from nnunet_dpu.trainers.variants import nnUNetTrainerDPU
+from nnunet_dpu.workflows.trial import Trial
 
-RAW, PREPROCESSED = (Path(os.environ[f"nnUNet_{kind}"], "Dataset027_ACDC") for kind in ("raw", "preprocessed"))
+RAW = Path(os.environ["nnUNet_raw"], "Dataset027_ACDC")  # noqa: SIM112
 SEEDS = (0, 1, 2)
+AS_IN_THE_PAPER = {"teacher_interval": 1, "fade": False, "gamma": 0}
 # Each row's setting, and the Dice that the paper gives for it, where we know it.
 NETWORKS = {
     "PocketU-Net": ("pocket", "88.49"),
@@ -40,45 +32,46 @@ NETWORKS = {
     "ESPNet": ("espnet", ""),
 }
 METHODS = {
-    "No teacher": (None, "89.76"),
-    "KD": ("kd", ""),
-    "MSKD": ("mskd", ""),
-    "FNKD": ("fnkd", ""),
-    "SPKD": ("spkd", ""),
-    "AKD": ("akd", ""),
-    "MAVKD": ("mavkd", "91.26"),
-    "MAVKD, teacher projected": ("mavkd_projected", ""),
+    "No teacher": ({}, "89.76"),
+    "KD": ({"method": "kd"}, ""),
+    "MSKD": ({"method": "mskd"}, ""),
+    "FNKD": ({"method": "fnkd"}, ""),
+    "SPKD": ({"method": "spkd"}, ""),
+    "AKD": ({"method": "akd"}, ""),
+    "MAVKD": ({"method": "mavkd"}, "91.26"),
+    "MAVKD, teacher projected": ({"method": "mavkd_projected"}, ""),
+    "MAVKD with hints": ({"method": "mavkd", "gamma": 20}, ""),
 }
 
 
-def result(output: Path, schedule: dict[str, Any], network: str, method: str | None, seed: int) -> dict[str, Any]:
-    """Train, export and score one model on the test patients, unless that has been done."""
-    name = f"study_{network}_{method}_{seed}_{schedule['epochs']}x{schedule['teacher_interval']}"
-    folder = output / name
-    if not (folder / "result.json").exists():
-        print(name, flush=True)
-        plans = deepcopy(read_json(PREPROCESSED / "nnUNetPlans.json"))
-        settings = schedule | {"network": network, "method": method, "seed": seed}
-        plans["configurations"][name] = {"inherits_from": "2d", "dpu": settings}
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        with contextlib.redirect_stdout(None):  # The trainer's log file has it all.
-            trainer = nnUNetTrainerDPU(plans, name, 0, read_json(PREPROCESSED / "dataset.json"), device)
-            maybe_load_checkpoint(trainer, continue_training=True, validation_only=False)
-            trainer.run_training()
-        model = TrainedModel.load(locate(Path(trainer.output_folder)))
-        about = export_model(model, folder / "model.onnx", Samples(), precision="fp32", orientation="LPS").about
-        cases = find_cases(RAW / "imagesTs", 1)
-        seconds = measure(folder / "model.onnx", cases, folder / "masks").seconds / len(cases)
-        scores = evaluate(RAW / "labelsTs", folder / "masks", folder)
-        write_json(folder / "result.json", {"about": about, "seconds": seconds, "scores": scores})
-    return read_json(folder / "result.json") | {"masks": folder / "masks"}
+def result(options: argparse.Namespace, network: str, seed: int, **method: Any) -> dict[str, Any]:
+    """Train, export and score one model, unless that has been done."""
+    name = "_".join(map(str, [network, *method.values(), f"seed{seed}"]))
+    folder = options.output / f"{250 * options.epochs}_steps" / name
+    print(folder, flush=True)
+    settings = {"network": network, "seed": seed, "epochs": options.epochs, "val_iterations_per_epoch": 1}
+    trial = Trial(
+        dataset=RAW.name,
+        configuration="2d",
+        settings=settings | (AS_IN_THE_PAPER | method if method else {}),
+        teacher=options.teacher if method else None,
+        test=True,
+    )
+    return trial.run(folder) | {"folder": folder}
+
+
+def costs(run: dict[str, Any]) -> list[str]:
+    """Parameters, multiply-accumulates, and the median milliseconds a test scan, from files to files in fp32."""
+    cases, folder = find_cases(RAW / "imagesTs", 1), run["folder"]
+    seconds = statistics.median(measure(folder / "model.onnx", cases, folder / "masks").seconds for _ in range(3))
+    return [f"{run['parameters'] / 1e6:.2f}", f"{run['macs'] / 1e9:.2f}", f"{1000 * seconds / len(cases):.0f}"]
 
 
 def quality(runs: list[dict[str, Any]]) -> list[str]:
     """Dice by class, mean Dice with its spread over seeds, mIoU and HD95."""
 
     def values(part: str | None, metric: str, scale: int = 100) -> list[float]:
-        parts = (run["scores"]["structures"][part] if part else run["scores"]["mean"] for run in runs)
+        parts = (run["test"]["structures"][part] if part else run["test"]["mean"] for run in runs)
         return [scale * each[metric]["mean"] for each in parts]
 
     columns = [
@@ -101,7 +94,8 @@ def draw(runs: dict[str, dict[str, Any]], path: Path) -> None:
     cases = find_cases(RAW / "imagesTs", 1)
     for row, (panels, case) in enumerate(zip(figure.subplots(3, len(runs) + 1), cases[:: len(cases) // 3])):
         masks = [
-            folder / f"{case.name}.nii.gz" for folder in (RAW / "labelsTs", *(run["masks"] for run in runs.values()))
+            folder / f"{case.name}.nii.gz"
+            for folder in (RAW / "labelsTs", *(run["folder"] / "masks" for run in runs.values()))
         ]
         for panel, title, picture in zip(panels, ["Reference", *runs], overlays(case, masks)[1]):
             panel.imshow(picture)
@@ -113,36 +107,28 @@ def draw(runs: dict[str, dict[str, Any]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--epochs", type=int, default=6, help="of 250 steps")
-    parser.add_argument("--teacher-interval", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=4, help="of 250 steps")
+    parser.add_argument("--teacher", type=Path, help="a model folder; by default the one in nnUNet_results")
     options = parser.parse_args()
-    schedule = {"epochs": options.epochs, "teacher_interval": options.teacher_interval, "val_iterations_per_epoch": 1}
-    networks = {title: result(options.output, schedule, network, None, 0) for title, (network, _) in NETWORKS.items()}
+    options.teacher = options.teacher or Path(nnUNet_results, RAW.name, "nnUNetTrainer__nnUNetPlans__2d")
+    networks = {title: result(options, network, 0) for title, (network, _) in NETWORKS.items()}
     methods = {
-        title: [result(options.output, schedule, "fast", method, seed) for seed in SEEDS]
-        for title, (method, _) in METHODS.items()
+        title: [result(options, "fast", seed, **method) for seed in SEEDS] for title, (method, _) in METHODS.items()
     }
 
     scores = ["RV", "MYO", "LV", "Dice", "mIoU", "HD95, mm", "The paper's Dice"]
     first = markdown(
-        ["Network", *scores, "Parameters, M", "GMAC", "Seconds a scan"],
-        [
-            [
-                title,
-                *quality([run]),
-                NETWORKS[title][1],
-                *(
-                    f"{value:.3g}"
-                    for value in (run["about"]["parameters"] / 1e6, run["about"]["macs"] / 1e9, run["seconds"])
-                ),
-            ]
-            for title, run in networks.items()
-        ],
+        ["Network", *scores, "Parameters, M", "GMAC", "ms a scan"],
+        [[title, *quality([run]), NETWORKS[title][1], *costs(run)] for title, run in networks.items()],
     )
     second = markdown(
-        ["Method", *scores], [[title, *quality(runs), METHODS[title][1]] for title, runs in methods.items()]
+        ["Method", *scores, "Training, s"],
+        [
+            [title, *quality(runs), METHODS[title][1], f"{statistics.median(run['seconds'] for run in runs):.0f}"]
+            for title, runs in methods.items()
+        ],
     )
-    text = f"{250 * options.epochs} steps each, on {processor()}.\n\n{first}\n{second}"
+    text = f"{250 * options.epochs} steps each. Prediction on {processor()}.\n\n{first}\n{second}"
     (options.output / "tables.md").write_text(text, encoding="utf-8")
     print(text)
     draw(networks, options.output / "networks.png")

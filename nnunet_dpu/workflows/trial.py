@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from nnunetv2.paths import nnUNet_preprocessed, nnUNet_raw
 
+from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.evaluation.comparison import processor
 from nnunet_dpu.evaluation.folders import files_for, score_files
 from nnunet_dpu.evaluation.measurement import measure
@@ -44,6 +45,12 @@ class Trial:
 
     def run(self, folder: Path) -> dict[str, Any]:
         """Do or resume the trial in `folder`, which gets `model.onnx` in fp32, `masks/` and the returned result."""
+        asked = {"settings": self.settings, "teacher": str(self.teacher and self.teacher.resolve()), "test": self.test}
+        if not (folder / "trial.json").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            write_json(folder / "trial.json", asked)
+        if changes := differences(read_json(folder / "trial.json"), asked, ("was", "is now")):
+            raise DPUError(f"{folder} holds another trial. Choose another folder, or delete it:{changes}")
         if not (folder / "result.json").exists():
             write_json(folder / "result.json", self._result(folder))
         return read_json(folder / "result.json")
