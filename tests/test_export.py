@@ -1,11 +1,13 @@
 """From training to `nnunet-dpu predict`, beside nnU-Net's own predictor."""
 
+from functools import partial, update_wrapper
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
+from nnunetv2.inference.sliding_window_prediction import compute_gaussian
 from toys import CLASSES, PICTURES, REGIONS, cli, make_setup, read, stock_predictor
 
 from nnunet_dpu.errors import DPUError
@@ -52,15 +54,18 @@ def assert_matches_stock(space, folder, folds, *options):
     )
     stock.mkdir()
     case = space.cases[0]
-    stock_predictor(folder, folds, mirror=True).predict_from_files_sequential(
-        [list(map(str, case.files))], str(stock), True
-    )
+    with pytest.MonkeyPatch.context() as patch:  # nnU-Net's fp16 window weights underflow in the corners.
+        patch.setattr(torch, "half", torch.float32)
+        gaussian = update_wrapper(partial(compute_gaussian, dtype=torch.float32), compute_gaussian, ["cache_clear"])
+        patch.setattr("nnunetv2.inference.predict_from_raw_data.compute_gaussian", gaussian)
+        predictor = stock_predictor(folder, folds, mirror=True)
+        predictor.predict_from_files_sequential([list(map(str, case.files))], str(stock), True)
     found, expected = (np.load(side / f"{case.name}.npz")["probabilities"] for side in (ours, stock))
     assert np.ptp(expected[0]) > 0.05  # A constant answer would match whatever the pipeline did.
-    assert np.percentile(np.abs(found - expected), 90) < 2e-3  # nnU-Net's fp16 sums fail in the corners.
+    assert np.abs(found - expected).max() < 1e-3
     found, expected = (read(side / f"{case.name}{case.ending}") for side in (ours, stock))
     assert len(np.unique(expected)) > 1
-    assert (found == expected).mean() > 0.99
+    assert (found == expected).mean() > 0.999
     return model
 
 
