@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from nnunet_dpu.evaluation.comparison import processor
+from nnunet_dpu.evaluation.measurement import processor
 
 
 def process(*command: object, repeats: int = 1) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 from measuring import call, record
 
 from nnunet_dpu.architectures.dpunet import DPUNet
-from nnunet_dpu.distillation.device import keep_freed_memory
+from nnunet_dpu.devices import keep_freed_memory
 from nnunet_dpu.distillation.methods import MAVKD
 from nnunet_dpu.distillation.objective import Objective
 from nnunet_dpu.distillation.teacher import Teacher

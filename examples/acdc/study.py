@@ -12,8 +12,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from nnunetv2.paths import nnUNet_results
 
-from nnunet_dpu.evaluation.comparison import processor
-from nnunet_dpu.evaluation.measurement import measure
+from nnunet_dpu.evaluation.measurement import measure, processor
 from nnunet_dpu.evaluation.overlays import overlays
 from nnunet_dpu.runtime.cases import find_cases
 from nnunet_dpu.workflows.trial import Trial
@@ -92,11 +91,9 @@ def draw(runs: dict[str, dict[str, Any]], path: Path) -> None:
     """Three test scans, with the reference and each model."""
     figure = Figure(figsize=(1.6 * (len(runs) + 1), 5.1), layout="constrained")
     cases = find_cases(RAW / "imagesTs", 1)
+    folders = [RAW / "labelsTs", *(run["folder"] / "masks" for run in runs.values())]
     for row, (panels, case) in enumerate(zip(figure.subplots(3, len(runs) + 1), cases[:: len(cases) // 3])):
-        masks = [
-            folder / f"{case.name}.nii.gz"
-            for folder in (RAW / "labelsTs", *(run["folder"] / "masks" for run in runs.values()))
-        ]
+        masks = [folder / f"{case.name}.nii.gz" for folder in folders]
         for panel, title, picture in zip(panels, ["Reference", *runs], overlays(case, masks)[1]):
             panel.imshow(picture)
             panel.set_axis_off()

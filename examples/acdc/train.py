@@ -6,7 +6,6 @@ fold 0 in `nnUNet_results`. Run again, it resumes.
 
 import argparse
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -35,9 +34,8 @@ def main() -> None:
         Path(os.environ[f"nnUNet_{kind}"], DATASET) for kind in ("raw", "preprocessed", "results")
     )
 
-    if not (preprocessed / "splits_final.json").exists():
+    if not (preprocessed / "gt_segmentations").exists():  # nnU-Net writes that last.
         run("nnUNetv2_plan_and_preprocess", "-d", 27, "-c", "2d")
-        shutil.copyfile(raw / "splits_final.json", preprocessed / "splits_final.json")
     plans = read_json(preprocessed / "nnUNetPlans.json")
     plans["configurations"]["2d"]["dpu"] = SETTINGS[trainer]
     write_json(preprocessed / "nnUNetPlans.json", plans)

@@ -139,4 +139,4 @@ def convert(options: Namespace) -> None:
     from nnunet_dpu.datasets.challenges import convert_acdc, convert_synapse
 
     {"acdc": convert_acdc, "synapse": convert_synapse}[options.challenge](options.download, options.output)
-    print(f"Wrote {options.output}. After preprocessing, copy its splits_final.json into the preprocessed dataset.")
+    print(f"Wrote {options.output}. nnUNetv2_plan_and_preprocess takes its split from there.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nnunet_dpu.architectures.dpunet import Scales
-from nnunet_dpu.distillation.device import autocast
+from nnunet_dpu.devices import autocast
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.losses import distillation as losses
 from nnunet_dpu.losses.reference import Reference

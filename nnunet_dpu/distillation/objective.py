@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nnunet_dpu.architectures.dpunet import Scales
-from nnunet_dpu.distillation.device import autocast
+from nnunet_dpu.devices import autocast
 from nnunet_dpu.distillation.lead import Lead
 from nnunet_dpu.distillation.methods import Lesson, Method
 from nnunet_dpu.distillation.teacher import Teacher

@@ -1,7 +1,6 @@
 """Comparing models on the same cases: the facts behind the report."""
 
 import logging
-import platform
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +11,11 @@ import numpy as np
 
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.evaluation.folders import conventions, score_files
-from nnunet_dpu.evaluation.measurement import Measurement, measure
+from nnunet_dpu.evaluation.measurement import Measurement, measure, processor
 from nnunet_dpu.evaluation.statistics import Scores, estimates, means, summarise, table
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.cases import Case
-from nnunet_dpu.runtime.engine import usable_cores
 
 DICE_TOLERANCE, AGREEMENT_TOLERANCE = 1.0, 5.0
 MIN_CASES = 5
@@ -50,13 +48,6 @@ class Comparison:
     facts: dict[str, Any]
     cases: Sequence[Case]
     masks: list[tuple[str, Mapping[str, Path]]]
-
-
-def processor() -> str:
-    """The CPU's name and the cores in use."""
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{name[1] if name else platform.processor() or platform.machine()}, {usable_cores()} cores"
 
 
 def compare(

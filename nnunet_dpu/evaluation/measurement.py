@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import platform
 import re
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.batch import mask_path, segment_cases
 from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.engine import usable_cores
 from nnunet_dpu.runtime.formats import hidden
 
 
@@ -23,6 +25,13 @@ class Measurement(NamedTuple):
     masks: dict[str, Path]
     seconds: float
     peak_bytes: int | None
+
+
+def processor() -> str:
+    """The CPU's name and the cores in use."""
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.processor() or platform.machine()}, {usable_cores()} cores"
 
 
 def peak_bytes() -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from nnunet_dpu.distillation.device import autocast
+from nnunet_dpu.devices import autocast
 from nnunet_dpu.trainers.settings import Settings
 
 

@@ -13,7 +13,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from tqdm import tqdm
 
 from nnunet_dpu.datasets.phantom import write_phantom
-from nnunet_dpu.distillation.device import keep_freed_memory
+from nnunet_dpu.devices import keep_freed_memory
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime import Segmenter
@@ -68,7 +68,6 @@ def _train_teacher(raw: Path, preprocessed: Path) -> None:
         [width // 2 for width in network["features_per_stage"]],
     )
     write_json(preprocessed / DATASET / "nnUNetPlans.json", plans)
-    write_json(preprocessed / DATASET / "splits_final.json", read_json(raw / "splits_final.json"))
     dataset, cases = read_json(raw / "dataset.json"), find_cases(raw / "imagesTr", 1)
     labels = {case.name: raw / "labelsTr" / f"{case.name}{case.ending}" for case in cases}
     Store(preprocessed, Setup(PlansManager(plans), "2d", dataset)).add_labelled(cases, labels, raw)

@@ -4,14 +4,16 @@ import hashlib
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-from nnunet_dpu.distillation.device import keep_freed_memory, require_device
+from nnunet_dpu.devices import keep_freed_memory, require_device
 from nnunet_dpu.distillation.selection import check_teacher
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.comparison import Contender, compare
@@ -78,7 +80,9 @@ def run_job(job: Job, started: float | None = None) -> tuple[dict[str, Any], Pat
     )
 
     if not (work / "schedule.json").exists():
-        _preprocess(Store(work / "preprocessed", setup), material, dataset, Labeller(teacher, spec, device), budget)
+        _preprocess(
+            Store(work / "preprocessed", setup), material, dataset, partial(Labeller, teacher, spec, device), budget
+        )
         export_started = time.monotonic()
         export_model(
             _exportable(teacher),
@@ -160,7 +164,9 @@ def _exportable(teacher: TrainedModel) -> TrainedModel:
     )
 
 
-def _preprocess(store: Store, material: Material, dataset: Path | None, labeller: Labeller, budget: float) -> None:
+def _preprocess(
+    store: Store, material: Material, dataset: Path | None, labeller: Callable[[], Labeller], budget: float
+) -> None:
     keep_freed_memory()
     # Evenly mixed, so that both parts keep their shares if the budget cuts the labelling short.
     places = [
@@ -171,9 +177,8 @@ def _preprocess(store: Store, material: Material, dataset: Path | None, labeller
     cases = [case for _, case in sorted(places, key=lambda place: place[0])]
     if dataset is not None:
         store.add_labelled([case for case in cases if case.name in material.labels], material.labels, dataset)
-    store.add_unlabelled(
-        [case for case in cases if case.name not in material.labels], labeller, LABELLING_SHARE * budget
-    )
+    if unlabelled := [case for case in cases if case.name not in material.labels]:
+        store.add_unlabelled(unlabelled, labeller(), LABELLING_SHARE * budget)
     store.write_split(material.training, material.validation)
 
 

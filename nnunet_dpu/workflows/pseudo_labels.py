@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from nnunet_dpu.architectures.blocks import channels_last
-from nnunet_dpu.distillation.device import autocast
+from nnunet_dpu.devices import autocast
 from nnunet_dpu.distillation.teacher import Teacher
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.channels import read_channels

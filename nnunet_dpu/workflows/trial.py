@@ -9,9 +9,8 @@ import torch
 from nnunetv2.paths import nnUNet_preprocessed, nnUNet_raw
 
 from nnunet_dpu.errors import DPUError, differences
-from nnunet_dpu.evaluation.comparison import processor
 from nnunet_dpu.evaluation.folders import files_for, score_files
-from nnunet_dpu.evaluation.measurement import measure
+from nnunet_dpu.evaluation.measurement import measure, processor
 from nnunet_dpu.evaluation.statistics import summarise
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.export.exporter import export_model

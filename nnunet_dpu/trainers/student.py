@@ -1,0 +1,151 @@
+"""A student as nnU-Net sees it: planned, built, restored and validated. `base.py` adds the training."""
+
+import dataclasses
+import os
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from torch import nn
+
+from nnunet_dpu.architectures.dpunet import DPUNet
+from nnunet_dpu.architectures.spec import NetworkSpec
+from nnunet_dpu.devices import require_device
+from nnunet_dpu.distillation.methods import METHODS, Method
+from nnunet_dpu.errors import DPUError, differences
+from nnunet_dpu.files import read_json, write_json
+from nnunet_dpu.trained.checkpoint import FORMAT_VERSION, load_checkpoint
+from nnunet_dpu.trained.model import Setup, TrainedModel
+from nnunet_dpu.trainers import ranks, results
+from nnunet_dpu.trainers.networks import resolve_network
+from nnunet_dpu.trainers.settings import Settings, check_against_plans, read_settings, require_known
+
+CUDA = torch.device("cuda")
+LEAK_NOTICE = "LEAKED: the teacher trained on this fold's validation cases, so validation Dice is too optimistic."
+
+
+class StudentHooks(nnUNetTrainer):
+    """All that prediction and `--val` need, which includes no teacher.
+
+    Attributes:
+        defaults: The settings that make a named trainer. The plans' `dpu` block overrides them.
+        methods: The distillation methods that `method` can name.
+        teacher: Set it before training to bypass the search for one.
+    """
+
+    defaults: ClassVar[dict[str, Any]] = {}
+    methods: ClassVar[dict[str, type[Method]]] = METHODS
+
+    def __init__(
+        self, plans: dict, configuration: str, fold: int | str, dataset_json: dict, device: torch.device = CUDA
+    ) -> None:
+        require_device(device, "-device cpu")
+        plans = {"continue_training": False, **deepcopy(plans)}
+        planned = Setup(PlansManager(plans), configuration, dataset_json)
+        self.settings, self._spec = self.plan(planned)
+        # The predictor rebuilds the network from the results' plans, whatever later releases take as defaults.
+        batch_size = min(planned.configuration.batch_size, 16 * ranks.count() if device.type == "cuda" else 4)
+        plans["configurations"][configuration] |= {
+            "dpu_architecture": {"version": FORMAT_VERSION, **dataclasses.asdict(self._spec)},
+            "patch_size": self.settings.patch_size or planned.configuration.patch_size,
+            "batch_size": self.settings.batch_size or batch_size,
+        }
+        super().__init__(plans, configuration, fold, dataset_json, device)
+        if device.type == "cpu":  # nnU-Net takes DDP to mean CUDA.
+            self.device = device
+        self.setup = Setup(self.plans_manager, configuration, dataset_json)
+        self.num_epochs = self.settings.epochs
+        self.num_iterations_per_epoch = self.settings.iterations_per_epoch
+        self.num_val_iterations_per_epoch = self.settings.val_iterations_per_epoch
+        self.initial_lr, self.weight_decay = self.settings.learning_rate, self.settings.weight_decay
+        self.record: dict[str, Any] = {"version": FORMAT_VERSION, "teacher": None, "leaked": False, "terms": []}
+        self.teacher: TrainedModel | None = None
+        self._best_ema: float | None = None
+        self._resumed: dict[str, Any] | None = None
+
+    @classmethod
+    def plan(cls, setup: Setup) -> tuple[Settings, NetworkSpec]:
+        """The checked settings and the network that this trainer makes of some plans."""
+        setup.refuse_cascade()
+        settings = read_settings(setup.configuration.configuration.get("dpu", {}), cls.defaults)
+        check_against_plans(settings, setup)
+        if settings.method is not None:
+            require_known(settings.method, cls.methods, "method")
+        return settings, resolve_network(settings, setup.configuration)
+
+    @staticmethod
+    def build_network_architecture(
+        plans_manager: PlansManager,
+        configuration_manager: ConfigurationManager,
+        num_input_channels: int,
+        num_output_channels: int,
+        enable_deep_supervision: bool = True,
+    ) -> nn.Module:
+        """Build the student that a results folder's plans describe."""
+        stored = dict(configuration_manager.configuration.get("dpu_architecture", {}))
+        if not stored:
+            raise DPUError("These plans hold no dpu_architecture. Use the plans.json that the training wrote.")
+        if stored.pop("version") > FORMAT_VERSION:
+            raise DPUError("This model was trained by a newer nnunet-dpu. Upgrade this one.")
+        spec = NetworkSpec(**stored)
+        return DPUNet(spec, num_input_channels, num_output_channels, deep_supervision=enable_deep_supervision)
+
+    def initialize(self) -> None:
+        """Build the student alone, so that `--val` needs no teacher."""
+        self._set_batch_size_and_oversample()
+        self.dataset_class = infer_dataset_class(self.preprocessed_dataset_folder)
+        self.num_input_channels = len(self.setup.channels)
+        torch.manual_seed(self.settings.seed)
+        self.student: Any = self.build_network_architecture(
+            self.plans_manager, self.configuration_manager, self.num_input_channels, len(self.setup.heads)
+        ).to(self.device)
+        on_cuda = self.device.type == "cuda"
+        if self.is_ddp and on_cuda:
+            from timm.layers import convert_sync_batchnorm  # torch's would drop the activations in timm's norms.
+
+            self.student = convert_sync_batchnorm(self.student)
+        self.network: Any = torch.compile(self.student) if self._do_i_compile() else self.student
+        if self.is_ddp:
+            self.network = nn.parallel.DistributedDataParallel(self.network, [self.local_rank] if on_cuda else None)
+        self.was_initialized = True
+
+    def _do_i_compile(self) -> bool:
+        """Compiling takes minutes, so a schedule in minutes does without unless `nnUNet_compile` is set."""
+        return super()._do_i_compile() and (self.settings.minutes is None or "nnUNet_compile" in os.environ)
+
+    def load_checkpoint(self, filename_or_checkpoint: str) -> None:
+        """Restore the student now; `on_train_start` restores what only training needs."""
+        path = Path(filename_or_checkpoint)
+        checkpoint = load_checkpoint(path, path)
+        arguments, self.record = checkpoint["init_args"], checkpoint["dpu"]
+        changes = results.changed_since(arguments["plans"], arguments["dataset_json"], self.setup)
+        fixed = {"method": self.settings.method, "optimizer": self.settings.optimizer}
+        changes += differences({key: self.record[key] for key in fixed}, fixed, ("was", "is now"))
+        if changes:
+            raise DPUError(f"The plans have changed since {path} was written. Restore these settings:{changes}")
+        if not self.was_initialized:
+            self.initialize()
+        self.student.load_state_dict(checkpoint["network_weights"])
+        self.logger.load_checkpoint(checkpoint["logging"])
+        self.current_epoch, self._best_ema = checkpoint["current_epoch"], checkpoint["_best_ema"]
+        self.inference_allowed_mirroring_axes = checkpoint["inference_allowed_mirroring_axes"]
+        self._resumed = checkpoint
+
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        """nnU-Net's validation, marked if it leaked."""
+        wrapped, self.network = self.network, self.student
+        try:
+            super().perform_actual_validation(save_probabilities)
+        finally:
+            self.network = wrapped
+        if self.record["leaked"] and self.local_rank == 0:
+            summary = Path(self.output_folder, "validation", "summary.json")
+            write_json(summary, {"leaked": LEAK_NOTICE, **read_json(summary)})
+            self.print_to_log_file(LEAK_NOTICE)
+
+    def set_deep_supervision_enabled(self, enabled: bool) -> None:
+        self.student.decoder.deep_supervision = enabled
