@@ -1,18 +1,14 @@
 """`nnunet-dpu distill` on ACDC: without labels, with few, and on ten times the cases."""
 
-import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-from measuring import process, run_chosen
+from measuring import ACDC, TEACHER, dice, process, run_chosen, trained
 
-from nnunet_dpu.evaluation.folders import evaluate
 from nnunet_dpu.files import read_json, write_json
 
-RAW = Path(os.environ["nnUNet_raw"], "Dataset027_ACDC")  # noqa: SIM112
-TEACHER = Path(os.environ["nnUNet_results"], RAW.name, "nnUNetTrainer__nnUNetPlans__2d")  # noqa: SIM112
-SPLIT = read_json(RAW / "splits_final.json")[0]
+SPLIT = read_json(ACDC / "splits_final.json")[0]
 PATIENTS = sorted({name[:10] for name in SPLIT["train"]})
 
 
@@ -24,7 +20,7 @@ def images(folder: Path, names: list[str], copies: int = 1) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:
         for prefix in ["", *map(str, range(1, copies))]:
-            shutil.copyfile(RAW / f"imagesTr/{name}_0000.nii.gz", folder / f"{prefix}{name}_0000.nii.gz")
+            shutil.copyfile(ACDC / f"imagesTr/{name}_0000.nii.gz", folder / f"{prefix}{name}_0000.nii.gz")
     return folder
 
 
@@ -35,8 +31,8 @@ def dataset(folder: Path, training: list[str], copies: int = 1) -> Path:
     images(folder / "imagesTr", SPLIT["val"])
     (folder / "labelsTr").mkdir(exist_ok=True)
     for name in split["train"] + split["val"]:
-        shutil.copyfile(RAW / f"labelsTr/{name.lstrip('0123456789')}.nii.gz", folder / f"labelsTr/{name}.nii.gz")
-    write_json(folder / "dataset.json", read_json(RAW / "dataset.json"))
+        shutil.copyfile(ACDC / f"labelsTr/{name.lstrip('0123456789')}.nii.gz", folder / f"labelsTr/{name}.nii.gz")
+    write_json(folder / "dataset.json", read_json(ACDC / "dataset.json"))
     write_json(folder / "splits_final.json", [split])
     return folder
 
@@ -60,8 +56,8 @@ def distill(work: Path, *options: object, teacher: Path = TEACHER, **settings: o
 
 def scored(work: Path, *options: object, **settings: Any) -> dict[str, Any]:
     run = distill(work, *options, **settings)
-    process("nnunet-dpu", "predict", "-m", work / "model.onnx", "-i", RAW / "imagesTs", "-o", work / "masks")
-    return run | {"test_dice": round(100 * evaluate(RAW / "labelsTs", work / "masks", work)["mean"]["dice"]["mean"], 2)}
+    process("nnunet-dpu", "predict", "-m", work / "model.onnx", "-i", ACDC / "imagesTs", "-o", work / "masks")
+    return run | {"test_dice": dice(ACDC / "labelsTs", work / "masks")}
 
 
 def scaled(work: Path, copies: int) -> dict[str, Any]:
@@ -83,7 +79,7 @@ RUNS = {
     "all_30m": lambda work: scored(work, "--images", images(work / "in", SPLIT["train"]), "--budget", "30m"),
     "ten_labelled": lambda work: scored(work, "--dataset", few(work), "--budget", "8m", method=None),
     "ten_and_sixty": ten_and_sixty,
-    "ten_and_sixty_wide_teacher": lambda work: ten_and_sixty(work, next(work.parent.glob("wide_teacher/Dataset*/*"))),
+    "ten_and_sixty_wide_teacher": lambda work: ten_and_sixty(work, trained(work, "wide_teacher")),
     "cases_140": lambda work: scaled(work, 1),
     "cases_1400": lambda work: scaled(work, 10),
 }

@@ -11,7 +11,27 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from nnunetv2.paths import nnUNet_raw, nnUNet_results
+
+from nnunet_dpu.evaluation.folders import evaluate
 from nnunet_dpu.evaluation.measurement import processor
+
+ACDC, HIPPOCAMPUS = (Path(nnUNet_raw, name) for name in ("Dataset027_ACDC", "Dataset004_Hippocampus"))
+TEACHER = Path(nnUNet_results, ACDC.name, "nnUNetTrainer__nnUNetPlans__2d")
+STUDENT = Path(__file__).parents[1] / "examples/acdc/model.onnx"
+RESULTS = Path(__file__).with_name("results")
+
+
+def trained(work: Path, name: str) -> Path:
+    """The model folder of one of `training.py`'s runs, beside the folder `work`."""
+    if folders := list(work.with_name(name).glob("Dataset*/*")):
+        return folders[0]
+    raise SystemExit(f"First run: training.py {work.parent} --only {name}")
+
+
+def dice(labels: Path, masks: Path) -> float:
+    """The mean Dice of a folder of masks, in points."""
+    return round(100 * evaluate(labels, masks, masks.with_name("scores"))["mean"]["dice"]["mean"], 2)
 
 
 def process(*command: object, repeats: int = 1) -> dict[str, Any]:
@@ -41,8 +61,7 @@ def call(function: Callable[[], object], repeats: int) -> float:
 def record(benchmark: str, name: str, result: dict[str, Any]) -> None:
     """Print a result, and keep it in `results/<benchmark>.json` with the hardware and versions."""
     versions = {package: version(package) for package in ("nnunetv2", "torch", "onnxruntime")}
-    path = Path(__file__).with_name("results") / f"{benchmark}.json"
-    path.parent.mkdir(exist_ok=True)
+    path = RESULTS / f"{benchmark}.json"
     known = json.loads(path.read_bytes()) if path.exists() else {}
     path.write_text(
         json.dumps(known | {name: result | {"hardware": processor(), "versions": versions}}, indent=2) + "\n"

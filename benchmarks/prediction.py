@@ -1,19 +1,14 @@
 """Files in to masks out, beside stock `nnUNetv2_predict`. See docs/benchmarks.md for what must be in place."""
 
-import os
 import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
-from measuring import call, process, run_chosen
+from measuring import ACDC, HIPPOCAMPUS, STUDENT, TEACHER, call, dice, process, run_chosen, trained
 
-from nnunet_dpu.evaluation.folders import evaluate, label_files, score_files
+from nnunet_dpu.evaluation.folders import label_files, score_files
 from nnunet_dpu.runtime import Segmenter
-
-STUDENT = Path(__file__).parents[1] / "examples/acdc/model.onnx"
-ACDC, HIPPOCAMPUS = (Path(os.environ["nnUNet_raw"], name) for name in ("Dataset027_ACDC", "Dataset004_Hippocampus"))  # noqa: SIM112
-TEACHER = Path(os.environ["nnUNet_results"], ACDC.name, "nnUNetTrainer__nnUNetPlans__2d")  # noqa: SIM112
 
 
 def ours(model: Path, scans: Path, output: Path, *options: str, repeats: int = 7) -> dict[str, Any]:
@@ -35,9 +30,9 @@ def beside_stock(student: Path, model: Path, scans: Path, work: Path, repeats: i
     return runs
 
 
-def with_dice(runs: dict[str, Any], work: Path) -> dict[str, Any]:
+def with_dice(runs: dict[str, Any], work: Path, dataset: Path = ACDC) -> dict[str, Any]:
     for name, run in runs.items():
-        run["dice"] = round(100 * evaluate(ACDC / "labelsTs", work / name, work / "scores")["mean"]["dice"]["mean"], 2)
+        run["dice"] = dice(dataset / "labelsTs", work / name)
     return runs
 
 
@@ -99,25 +94,30 @@ def many(work: Path) -> dict[str, Any]:
     }
 
 
-def untrained(work: Path) -> Path:
-    folder = work.with_name("untrained")
-    if not (folder / "ct.nii.gz").exists():
-        process(sys.executable, Path(__file__).with_name("untrained.py"), folder)
-    return folder
+def rivals(work: Path) -> dict[str, Any]:
+    """Our student and the teacher's design at half and quarter width, each distilled for ten minutes."""
+    runs = {}
+    for name, source in {"ours": "stock_10m_0", "half": "half_10m_0", "quarter": "quarter_10m_0"}.items():
+        process("nnunet-dpu", "export", trained(work, source), "-o", work / f"{name}.onnx", "--precision", "int8")
+        for precision, model in {"int8": work / f"{name}.onnx", "fp32": work.with_name(source) / "model.onnx"}.items():
+            runs[f"{name}_{precision}"] = ours(model, ACDC / "imagesTs", work / f"{name}_{precision}", repeats=3)
+    return with_dice(runs, work)
 
 
 def hippocampus(work: Path) -> dict[str, Any]:
-    """The 26 test volumes in 3D, with untrained weights on both sides."""
-    stock = untrained(work) / HIPPOCAMPUS.name / "nnUNetTrainer__nnUNetPlans__3d_fullres"
-    return beside_stock(untrained(work) / "hippocampus.onnx", stock, HIPPOCAMPUS / "imagesTs", work)
+    """The 26 test volumes in 3D."""
+    process("nnunet-dpu", "export", trained(work, "hippocampus_student"), "-o", work / "model.onnx")
+    runs = beside_stock(work / "model.onnx", trained(work, "hippocampus_teacher"), HIPPOCAMPUS / "imagesTs", work)
+    return with_dice(runs, work, HIPPOCAMPUS)
 
 
 def ct(work: Path) -> dict[str, Any]:
     """512×512×300 and 100 classes. Untrained weights leave no background to skip, so this is the worst case."""
-    return ours(untrained(work) / "ct.onnx", untrained(work) / "ct.nii.gz", work, repeats=1)
+    process(sys.executable, Path(__file__).with_name("untrained.py"), work)
+    return ours(work / "ct.onnx", work / "ct.nii.gz", work / "masks", repeats=1)
 
 
 if __name__ == "__main__":
     # `api` is last because a child's peak memory counts this process's, which it raises.
-    benchmarks = (many, cold, hippocampus, ct, acdc, teacher, api)
+    benchmarks = (many, cold, hippocampus, ct, acdc, rivals, teacher, api)
     run_chosen("prediction", {function.__name__: function for function in benchmarks}, __doc__)

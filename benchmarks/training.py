@@ -1,39 +1,51 @@
 """Dice against training time, with and without a teacher, on ACDC and Hippocampus. Run again, it resumes."""
 
-import os
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from measuring import run_chosen
+from measuring import ACDC, HIPPOCAMPUS, TEACHER, dice, process, run_chosen, trained
 from unets import unet_trainer
 
+from nnunet_dpu.files import read_json
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFastMAVKD
 from nnunet_dpu.workflows.trial import Trial
 
-ACDC, HIPPOCAMPUS = ("Dataset027_ACDC", "2d"), ("Dataset004_Hippocampus", "3d_fullres")
-STOCK_TEACHER = Path(os.environ["nnUNet_results"], ACDC[0], "nnUNetTrainer__nnUNetPlans__2d")  # noqa: SIM112
+CONFIGURATIONS = {ACDC: "2d", HIPPOCAMPUS: "3d_fullres"}
 SEEDS = (0, 1, 2)
+Run = Callable[[Path], dict[str, Any]]
 
 
-def run(
-    data: tuple[str, str], settings: dict[str, Any], taught_by: Path | str | None = None, **options: Any
-) -> Callable[[Path], dict[str, Any]]:
+def run(dataset: Path, settings: dict[str, Any], taught_by: Path | str | None = None, **options: Any) -> Run:
     """`taught_by` is a model folder, or the name of an earlier run."""
     options = ({"trainer": nnUNetTrainerDPUFastMAVKD} if taught_by else {}) | options
-    trial = Trial(dataset=data[0], configuration=data[1], settings=settings, **options)
+    trial = Trial(dataset=dataset.name, configuration=CONFIGURATIONS[dataset], settings=settings, **options)
 
     def scored(work: Path) -> dict[str, Any]:
-        teacher = next(work.with_name(taught_by).glob("Dataset*/*")) if isinstance(taught_by, str) else taught_by
-        result = replace(trial, teacher=teacher).run(work)
+        result = replace(trial, teacher=trained(work, taught_by) if isinstance(taught_by, str) else taught_by).run(work)
         parts = (part for part in ("validation", "test") if part in result)
         return result | {part: round(100 * result[part]["mean"]["dice"]["mean"], 2) for part in parts}
 
     return scored
 
 
+def stock_teacher(work: Path) -> dict[str, Any]:
+    """Its validation Dice, with nnU-Net's mirroring."""
+    for name in read_json(ACDC / "splits_final.json")[0]["val"]:
+        for folder, file in {"imagesTr": f"{name}_0000.nii.gz", "labelsTr": f"{name}.nii.gz"}.items():
+            (work / folder).mkdir(exist_ok=True)
+            shutil.copyfile(ACDC / folder / file, work / folder / file)
+    process("nnunet-dpu", "export", TEACHER, "-o", work / "model.onnx", "--precision", "fp32")
+    process(
+        "nnunet-dpu", "predict", "-m", work / "model.onnx", "-i", work / "imagesTr", "-o", work / "masks", "--mirror"
+    )
+    return {"validation": dice(work / "labelsTr", work / "masks")}
+
+
 RUNS = {
+    "stock_teacher": stock_teacher,
     "wide_teacher": run(ACDC, {"minutes": 20, "width": [32, 64, 96], "seed": len(SEEDS)}),
     **{
         f"{name}_{minutes}m_{seed}": run(ACDC, {"minutes": minutes, "seed": seed}, teacher)
@@ -41,14 +53,14 @@ RUNS = {
             (3, "alone", None),
             (3, "wide", "wide_teacher"),
             (10, "alone", None),
-            (10, "stock", STOCK_TEACHER),
+            (10, "stock", TEACHER),
             (30, "alone", None),
-            (30, "stock", STOCK_TEACHER),
+            (30, "stock", TEACHER),
         ]
         for seed in SEEDS
     },
     **{
-        f"{name}_10m_0": run(ACDC, {"minutes": 10, "method": "kd"}, STOCK_TEACHER, trainer=unet_trainer(divisor))
+        f"{name}_10m_0": run(ACDC, {"minutes": 10, "method": "kd"}, TEACHER, trainer=unet_trainer(divisor))
         for name, divisor in {"half": 2, "quarter": 4}.items()
     },
     "hippocampus_teacher": run(

@@ -1,4 +1,4 @@
-"""Write the models and the scan that `prediction.py` only times, so that their weights may be random."""
+"""Write the model and the CT that `prediction.py` only times, so that the weights may be random."""
 
 import sys
 from copy import deepcopy
@@ -8,29 +8,14 @@ import nibabel
 import numpy as np
 import torch
 from nnunetv2.paths import nnUNet_preprocessed
-from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.export.exporter import export_model
 from nnunet_dpu.export.samples import Samples
-from nnunet_dpu.files import read_json, write_json
+from nnunet_dpu.files import read_json
 from nnunet_dpu.trained.model import Setup, TrainedModel
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
-
-
-def write_stock(setup: Setup, folder: Path) -> None:
-    network = nnUNetTrainer.build_network_architecture(setup.plans, setup.configuration, 1, len(setup.heads))
-    checkpoint = {
-        "network_weights": network.state_dict(),
-        "trainer_name": "nnUNetTrainer",
-        "inference_allowed_mirroring_axes": (0, 1, 2),
-        "init_args": {"configuration": setup.configuration_name},
-    }
-    (folder / "fold_0").mkdir(parents=True, exist_ok=True)
-    torch.save(checkpoint, folder / "fold_0/checkpoint_final.pth")
-    write_json(folder / "plans.json", setup.plans.plans)
-    write_json(folder / "dataset.json", setup.dataset)
 
 
 def write_student(setup: Setup, path: Path) -> None:
@@ -77,7 +62,5 @@ if __name__ == "__main__":
         PlansManager(read_json(source / "nnUNetPlans.json")), "3d_fullres", read_json(source / "dataset.json")
     )
     torch.manual_seed(0)
-    write_stock(hippocampus, output / "Dataset004_Hippocampus/nnUNetTrainer__nnUNetPlans__3d_fullres")
-    write_student(hippocampus, output / "hippocampus.onnx")
     write_student(as_ct(hippocampus), output / "ct.onnx")
     write_ct(output / "ct.nii.gz")
