@@ -140,19 +140,6 @@ def test_comparison_terms_match_worked_values():
     assert losses.perspective_loss(maps, masks).item() == pytest.approx(math.log(1 + math.exp(-10)), abs=1e-6)
 
 
-@given(seeds)
-def test_hints_are_weighted_squared_errors_in_units_of_the_teachers_spread(seed):
-    rng = np.random.default_rng(seed)
-    ours, theirs = rng.normal(size=(2, 2, 3, 4, 4))
-    near = rng.random((2, 1, 2, 2)) < 0.5
-    variances = theirs.var((0, 2, 3), keepdims=True)
-    errors = ((ours - theirs) ** 2 / (variances + variances.mean() / 100)).mean(1, keepdims=True)
-    expected = np.average(errors, weights=near.repeat(2, 2).repeat(2, 3) + 0.1)
-    for scale in (1, 50):
-        found = losses.hint_loss(*map(torch.from_numpy, (scale * ours, scale * theirs, near)))
-        assert found.item() == pytest.approx(expected, rel=1e-5)
-
-
 def lesson(seed=0):
     torch.manual_seed(seed)
     labels = torch.randint(3, (2, 4, 4)).repeat_interleave(2, 1).repeat_interleave(2, 2)

@@ -306,16 +306,16 @@ def test_a_teacher_that_the_student_has_passed_is_no_longer_asked(workspace):
     assert (list(first), list(last)) == (["supervised", "kd", "avkd"], ["supervised"])
 
 
-def test_a_dpu_teacher_gives_hints_on_crops_and_a_stock_one_neither(workspace, monkeypatch):
+def test_only_a_dpu_teacher_is_asked_about_crops(workspace, monkeypatch):
     space, asked = workspace(), []
     answer = Teacher.__call__
     monkeypatch.setattr(Teacher, "__call__", lambda self, x, sizes: asked.append(x.shape[2]) or answer(self, x, sizes))
     space.teacher()
     first = space.train(crop_share=1.0)
-    assert (set(asked[1:]), "hints" in first.record["terms"][0]) == ({32}, False)
+    assert set(asked[1:]) == {32}
     asked.clear()
     monkeypatch.setenv("nnUNet_dpu_teacher", first.output_folder)
-    assert "hints" in space.train("DPUMAVKD", crop_share=1.0).record["terms"][0]
+    space.train("DPUMAVKD", crop_share=1.0)
     assert set(asked[1:]) == {16}
 
 
@@ -332,3 +332,28 @@ def test_a_teacher_is_asked_less_often_the_more_it_costs(workspace, members, cro
         asked += [step] * trainer.schedule.asks_teacher
         trainer.schedule.advance()
     assert asked == list(range(0, 12, interval))
+
+
+@pytest.mark.parametrize(
+    ("network", "settings", "pretrained", "inherits"),
+    [
+        ("fast", {}, False, True),
+        ("dpu", {}, False, True),
+        ("fast", {}, True, False),
+        ("fast", {"inherit": False}, False, False),
+        ("fast", {"width": 24}, False, False),
+        ("fast", {"block": "dilated"}, False, False),
+    ],
+)
+def test_a_student_starts_from_a_wider_teacher_of_its_design(
+    workspace, monkeypatch, network, settings, pretrained, inherits
+):
+    space = workspace()
+    teacher = space.train("DPU", network=network, width=20, epochs=1)
+    monkeypatch.setenv("nnUNet_dpu_teacher", teacher.output_folder)
+    trainer = space.trainer(network=network, **settings)
+    if pretrained:
+        trainer.initialize()
+    trainer.on_train_start()
+    ours, theirs = (side.student.decoder.stages[0].first.conv.weight for side in (trainer, teacher))
+    assert torch.equal(ours, theirs[::2, ::2]) == inherits

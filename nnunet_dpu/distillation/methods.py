@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from nnunet_dpu.architectures.dpunet import Scales
-from nnunet_dpu.devices import autocast
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.losses import distillation as losses
 from nnunet_dpu.losses.reference import Reference
@@ -44,9 +42,9 @@ class Method(nn.Module):
     every_scale = False
     uses_features = True
 
-    def __init__(self, *, alpha: float, beta: float, temperature: float, gamma: float = 0.0) -> None:
+    def __init__(self, *, alpha: float, beta: float, temperature: float) -> None:
         super().__init__()
-        self.alpha, self.beta, self.gamma, self.temperature = alpha, beta, gamma, temperature
+        self.alpha, self.beta, self.temperature = alpha, beta, temperature
 
     def prepare(self, example: Lesson) -> None:
         """Create the parameters whose shapes depend on the two networks."""
@@ -82,7 +80,7 @@ class MSKD(KD):
 
 
 class MAVKD(Method):
-    """MSKD, plus the cosine distance between class vectors at every scale, plus hints if `gamma` is not zero.
+    """MSKD, plus the cosine distance between class vectors at every scale.
 
     Only the student is projected: two projections that both learn from this term would agree on a constant. The
     projection is a 1×1 convolution, applied after the pooling with which it commutes.
@@ -95,23 +93,12 @@ class MAVKD(Method):
         self.projections = nn.ModuleList(nn.Linear(s.shape[1], t.shape[1]) for _, s, t in example.paired_features())
 
     def forward(self, lesson: Lesson) -> dict[str, Tensor]:
-        terms, pairs = [], list(zip(self.projections, lesson.paired_features()))
-        for project, (weight, ours, theirs) in pairs:
+        terms = []
+        for project, (weight, ours, theirs) in zip(self.projections, lesson.paired_features()):
             masks = lesson.reference.pooled(ours.shape[2:])
             vectors = project(losses.class_vectors(ours, masks)), losses.class_vectors(theirs, masks)
             terms.append(weight * losses.class_vector_loss(*vectors, masks))
-        total = {"kd": self.logit_term(lesson), "avkd": self.beta * sum(terms[1:], terms[0])}
-        if self.gamma:
-            near = lesson.reference.foreground(lesson.student.features[-1].shape[2:])
-            hints = [losses.hint_loss(_project(linear, ours), theirs, near) for linear, (_, ours, theirs) in pairs]
-            total["hints"] = self.gamma * torch.stack(hints).mean()
-        return total
-
-
-def _project(linear: nn.Module, features: Tensor) -> Tensor:
-    """A 1×1 convolution, in the precision that the features have."""
-    with autocast(features.device, enabled=features.element_size() < 4):
-        return linear(features.movedim(1, -1)).movedim(-1, 1)
+        return {"kd": self.logit_term(lesson), "avkd": self.beta * sum(terms[1:], terms[0])}
 
 
 class ProjectedMAVKD(Method):
@@ -131,7 +118,9 @@ class ProjectedMAVKD(Method):
         for *projections, (weight, *features) in zip(
             self.projections, self.teacher_projections, lesson.paired_features()
         ):
-            ours, theirs = (_project(linear, f.float()) for linear, f in zip(projections, features))
+            ours, theirs = (
+                project(f.float().movedim(1, -1)).movedim(-1, 1) for project, f in zip(projections, features)
+            )
             masks = lesson.reference.pooled(ours.shape[2:])
             maps = losses.cosine_maps(theirs, masks)
             vectors = losses.class_vectors(ours, masks), losses.class_vectors(theirs.detach(), masks)

@@ -24,11 +24,6 @@ class Teacher:
             if device.type == "cpu":
                 speed_up_norms(network)
 
-    @property
-    def is_dpu(self) -> bool:
-        """Whether it is one of our own networks, or several."""
-        return all(isinstance(network, DPUNet) for network in self._networks)
-
     def reads(self, crop: Sequence[int]) -> bool:
         """Whether it answers a crop as it would the patch around it. With nnU-Net's InstanceNorm it does not."""
         return all(

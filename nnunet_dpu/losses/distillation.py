@@ -6,8 +6,6 @@ from torch.nn import functional
 
 from nnunet_dpu.losses.reference import precise
 
-BACKGROUND_HINTS = 0.1
-
 
 def kd_loss(student: Tensor, teacher: Tensor, *, temperature: float, regions: bool = False) -> Tensor:
     """T² · KL(teacher ‖ student) of the softened logits, summed over heads and averaged over voxels (Hinton 2015)."""
@@ -32,22 +30,6 @@ def class_vector_loss(student: Tensor, teacher: Tensor, masks: Tensor) -> Tensor
     distances = (1 - functional.cosine_similarity(student, teacher, dim=2)) * present
     per_image = distances.sum(1) / present.sum(1).clamp_min(1)
     return per_image.sum() / present.any(1).sum().clamp_min(1)
-
-
-def hint_loss(student: Tensor, teacher: Tensor, near: Tensor) -> Tensor:
-    """The mean squared difference of feature maps (Romero et al. 2015), each channel over the teacher's variance.
-
-    Args:
-        student: Projected to the teacher's width.
-        teacher: Its variance is taken over the whole batch.
-        near: Boolean (batch, 1, *coarse size). Voxels outside it count about a tenth.
-    """
-    weights = functional.interpolate(near.float(), teacher.shape[2:]).flatten() + BACKGROUND_HINTS
-    differences, theirs = (precise(x.movedim(1, -1).flatten(0, -2)) for x in (student - teacher, teacher))
-    variances = (theirs - theirs.mean(0)).square().mean(0)
-    errors = weights.to(differences.dtype) @ differences.square() / weights.sum()
-    # The floor keeps a dead channel from outweighing the others.
-    return (errors / (variances + 0.01 * variances.mean() + 1e-8)).mean()
 
 
 def feature_normalised(logits: Tensor, features: Tensor, scale: float) -> Tensor:

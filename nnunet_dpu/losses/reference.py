@@ -52,9 +52,5 @@ class Reference:
             masks = first
         return masks
 
-    def foreground(self, size: Sequence[int]) -> Tensor:
-        """Boolean (batch, 1, *size): the cells of a coarser scale that hold any structure."""
-        return self.pooled(size)[:, int(not self.regions) :].any(1, keepdim=True)
-
     def _steps(self, size: Sequence[int]) -> list[int]:
         return [full // coarse for full, coarse in zip(self.masks.shape[2:], size)]

@@ -9,6 +9,7 @@ import numpy as np
 from torch import nn
 
 from nnunet_dpu.devices import keep_freed_memory
+from nnunet_dpu.distillation.inheritance import inherit
 from nnunet_dpu.distillation.lead import Lead
 from nnunet_dpu.distillation.objective import Objective
 from nnunet_dpu.distillation.selection import check_teacher, choose_teacher
@@ -34,7 +35,7 @@ class DPUTrainer(StudentHooks):
         folder = Path(self.output_folder)
         if self._resumed is None:
             results.refuse_overwriting(folder)
-        if not self.was_initialized:
+        if untrained := not self.was_initialized:  # nnU-Net initialises earlier to load a checkpoint or weights.
             self.initialize()
         if self.local_rank == 0:
             results.claim_model_folder(
@@ -44,6 +45,9 @@ class DPUTrainer(StudentHooks):
             self.do_split()  # Writes the splits if there are none, before other ranks read them.
         ranks.agreed(0, self.device)
         teacher = self._load_teacher() if self.settings.method or self.teacher else None
+        may_inherit = untrained and self.settings.inherit and self.settings.method is not None
+        if may_inherit and teacher is not None and inherit(self.student, next(iter(teacher.networks.values()))):
+            self.print_to_log_file("The student starts from the teacher's weights.")
         self.batches = self._make_batches(teacher)
         self._start_stepper(teacher)
         parameters = sum(parameter.numel() for parameter in self.student.parameters())

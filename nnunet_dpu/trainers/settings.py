@@ -29,7 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "iterations_per_epoch": 55,
         "crop_share": 0,
         "teacher_interval": 1,
-        "gamma": 0,
+        "inherit": False,
         "fade": False,
         "augmentation": "paper",
     }
@@ -53,10 +53,10 @@ class Settings(pydantic.BaseModel):
     method: str | None = None
     alpha: NonNegativeFloat = 1.0
     beta: NonNegativeFloat = 1.0
-    gamma: NonNegativeFloat | None = None
     temperature: PositiveFloat = 2.0
     teacher_interval: PositiveInt | None = None
     fade: bool = True
+    inherit: bool = True
 
     epochs: PositiveInt = 100
     iterations_per_epoch: PositiveInt = 250

@@ -15,8 +15,6 @@ from nnunet_dpu.trained.model import TrainedModel
 from nnunet_dpu.trainers.batches import Batches
 from nnunet_dpu.trainers.settings import Settings
 
-HINT_WEIGHT = 20.0
-"""The default `gamma` under a DPU teacher. A student cannot copy the features of nnU-Net's own, and loses by trying."""
 LONGEST_GPU_INTERVAL = 8
 """A student this small leaves a GPU mostly idle, so arithmetic overstates what the teacher costs there."""
 
@@ -44,8 +42,7 @@ def add_teacher(
     """The objective with a method's terms, and the pace at which they are computed."""
     images, reference = next(batches.for_validation(1))
     teacher = Teacher(list(model.networks.values()), images.device, len(batches.patch))
-    gamma = HINT_WEIGHT * teacher.is_dpu if settings.gamma is None else settings.gamma
-    method = kind(alpha=settings.alpha, beta=settings.beta, gamma=gamma, temperature=settings.temperature)
+    method = kind(alpha=settings.alpha, beta=settings.beta, temperature=settings.temperature)
     objective = replace(objective, teacher=teacher, method=method)
     torch.manual_seed(settings.seed)  # Every rank starts from the same projections.
     with FlopCounterMode(display=False) as both:
