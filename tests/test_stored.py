@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 from nnunetv2.run.run_training import maybe_load_checkpoint
-from toys import stock_predictor
+from toys import CPU, stock_predictor
 
+from nnunet_dpu.files import read_json
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.trained.location import locate
 from nnunet_dpu.trained.model import TrainedModel
+from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
 
 VERSIONS = sorted(Path(__file__).with_name("stored").glob("v*"))
 
@@ -28,8 +30,12 @@ def test_models_answer_as_they_did(folder):
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 def test_checkpoints_resume(folder, workspace):
-    trainer = workspace().trainer("DPUFast", epochs=1, iterations_per_epoch=101, width=8)
-    shutil.copy(folder / "fold_0/checkpoint_final.pth", Path(trainer.output_folder, "checkpoint_latest.pth"))
+    space, plans = workspace(), read_json(folder / "plans.json")
+    model = shutil.copytree(folder, space.results / "nnUNetTrainerDPUFast__nnUNetPlans__2d")
+    (model / "fold_0/checkpoint_final.pth").rename(model / "fold_0/checkpoint_latest.pth")
+    del plans["configurations"]["2d"]["dpu_architecture"]
+    plans["configurations"]["2d"]["dpu"]["iterations_per_epoch"] += 1
+    trainer = nnUNetTrainerDPUFast(plans, "2d", 0, space.setup.dataset, CPU)
     maybe_load_checkpoint(trainer, continue_training=True, validation_only=False)
     trainer.run_training()
     assert trainer.record["terms"][-1]["supervised"] < 0

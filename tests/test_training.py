@@ -23,6 +23,7 @@ from nnunet_dpu.trained.model import TrainedModel
 from nnunet_dpu.trainers import ranks, variants
 from nnunet_dpu.trainers.augmentation import AUGMENTATIONS, warp
 from nnunet_dpu.trainers.settings import read_settings
+from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
 
 
 def checkpoint_of(trainer, kind="final"):
@@ -357,3 +358,8 @@ def test_a_student_starts_from_a_wider_teacher_of_its_design(
     trainer.on_train_start()
     ours, theirs = (side.student.decoder.stages[0].first.conv.weight for side in (trainer, teacher))
     assert torch.equal(ours, theirs[::2, ::2]) == inherits
+
+
+@pytest.mark.parametrize(("patch", "first_stride"), [([56, 40], [1, 1]), ([64, 40], [2, 2])])
+def test_fast_keeps_the_full_resolution_of_a_small_patch(patch, first_stride):
+    assert nnUNetTrainerDPUFast.plan(make_setup(patch_size=patch))[1].strides[0] == first_stride

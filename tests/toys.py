@@ -32,6 +32,7 @@ SHORT = {
     "val_iterations_per_epoch": 1,
     "teacher_interval": 2,
     "width": 10,
+    "small_patch": 0,
     "fade": False,
 }
 LPS = np.diag([-1.5, -1.5, 8, 1])

@@ -32,12 +32,16 @@ NETWORKS = {
     "mobilenetv2": Design(encoder="mobilenetv2", blocks=("single",), strided_stem=True),
     "espnet": Design(widths=(20, 64, 128), blocks=("esp",), strided_stem=True),
 }
+FAST_ON_SMALL_PATCHES = Design(widths=(16, 32, 48), blocks=("single", "plain", "dp"), fusion="add")
+"""Structures that fit a small patch are a few voxels thick, and a strided stem blurs them."""
 
 
 def resolve_network(settings: Settings, configuration: ConfigurationManager) -> NetworkSpec:
     """Give the chosen network the plans' kernels and strides."""
     require_known(settings.network, NETWORKS, "network")
     design, patch = NETWORKS[settings.network], settings.patch_size or configuration.patch_size
+    if settings.network == "fast" and max(patch) < settings.small_patch:
+        design = FAST_ON_SMALL_PATCHES
     planned = configuration.network_arch_init_kwargs
     first = int(design.strided_stem and len(planned["strides"]) > 2)
     stages = slice(first, None if settings.downsamplings is None else first + settings.downsamplings + 1)

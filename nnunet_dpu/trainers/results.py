@@ -10,6 +10,22 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.files import atomic, read_json, write_json
 from nnunet_dpu.trained.model import Setup
+from nnunet_dpu.trainers.settings import NETWORK_KEYS
+
+
+def stored_architecture(model: Path, now: Setup) -> dict[str, Any] | None:
+    """The network of the checkpoints in a model folder, unless the plans now ask for another.
+
+    So they resume, and get more folds, whatever a later release makes of the same settings.
+    """
+
+    def asked(configuration: dict[str, Any]) -> list[Any]:
+        return [configuration["architecture"], *map(configuration.get("dpu", {}).get, NETWORK_KEYS)]
+
+    if not (model / "plans.json").exists() or not any(model.glob("fold_*/checkpoint_*.pth")):
+        return None
+    before = PlansManager(read_json(model / "plans.json")).get_configuration(now.configuration_name).configuration
+    return before.get("dpu_architecture") if asked(before) == asked(now.configuration.configuration) else None
 
 
 def refuse_overwriting(fold: Path) -> None:

@@ -15,6 +15,7 @@ from nnunet_dpu.losses.supervised import Dice
 from nnunet_dpu.trained.model import Setup
 
 Share = Annotated[float, Field(ge=0, le=1)]
+NETWORK_KEYS = ("preset", "network", "width", "block", "fusion", "downsamplings", "small_patch")
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
@@ -48,6 +49,7 @@ class Settings(pydantic.BaseModel):
     block: Block | Annotated[list[Block], Field(min_length=1)] | None = None
     fusion: Fusion | None = None
     downsamplings: PositiveInt | None = None
+    small_patch: NonNegativeInt = 64
     patch_size: list[PositiveInt] | None = None
 
     method: str | None = None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from nnunetv2.paths import nnUNet_results
 from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
@@ -46,11 +47,13 @@ class StudentHooks(nnUNetTrainer):
         require_device(device, "-device cpu")
         plans = {"continue_training": False, **deepcopy(plans)}
         planned = Setup(PlansManager(plans), configuration, dataset_json)
-        self.settings, self._spec = self.plan(planned)
+        self.settings, spec = self.plan(planned)
+        name = f"{type(self).__name__}__{planned.plans.plans_name}__{configuration}"
+        stored = results.stored_architecture(Path(nnUNet_results, planned.plans.dataset_name, name), planned)
         # The predictor rebuilds the network from the results' plans, whatever later releases take as defaults.
         batch_size = min(planned.configuration.batch_size, 16 * ranks.count() if device.type == "cuda" else 4)
         plans["configurations"][configuration] |= {
-            "dpu_architecture": {"version": FORMAT_VERSION, **dataclasses.asdict(self._spec)},
+            "dpu_architecture": stored or {"version": FORMAT_VERSION, **dataclasses.asdict(spec)},
             "patch_size": self.settings.patch_size or planned.configuration.patch_size,
             "batch_size": self.settings.batch_size or batch_size,
         }
