@@ -75,8 +75,13 @@ def ten_and_sixty(work: Path, teacher: Path = TEACHER) -> dict[str, Any]:
 
 
 RUNS = {
-    "third_8m": lambda work: scored(work, "--images", images(work / "in", cases_of(PATIENTS[::3])), "--budget", "8m"),
-    "all_30m": lambda work: scored(work, "--images", images(work / "in", SPLIT["train"]), "--budget", "30m"),
+    "all_8m": lambda work: scored(work, "--images", images(work / "in", SPLIT["train"]), "--budget", "8m"),
+    "third_8m": lambda work: scored(
+        work, "--images", images(work / "in", cases_of(PATIENTS[::3])), "--budget", "8m", teacher_interval=8
+    ),
+    "all_30m": lambda work: scored(
+        work, "--images", images(work / "in", SPLIT["train"]), "--budget", "30m", teacher_interval=8
+    ),
     "ten_labelled": lambda work: scored(work, "--dataset", few(work), "--budget", "8m", method=None),
     "ten_and_sixty": ten_and_sixty,
     "ten_and_sixty_wide_teacher": lambda work: ten_and_sixty(work, trained(work, "wide_teacher")),

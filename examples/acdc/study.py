@@ -103,7 +103,7 @@ def draw(runs: dict[str, dict[str, Any]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--epochs", type=int, default=4, help="of 250 steps")
+    parser.add_argument("--epochs", type=int, default=3, help="of 250 steps")
     parser.add_argument("--teacher", type=Path, help="a model folder; by default the one in nnUNet_results")
     options = parser.parse_args()
     options.teacher = options.teacher or Path(nnUNet_results, RAW.name, "nnUNetTrainer__nnUNetPlans__2d")

@@ -13,8 +13,8 @@ from nnunet_dpu.files import read_json, write_json
 
 DATASET = "Dataset027_ACDC"
 SETTINGS = {
-    "nnUNetTrainerDPUFastMAVKD": {"augmentation": "strong"},
-    "nnUNetTrainerDPUMAVKD": {"epochs": 8},
+    "nnUNetTrainerDPUFastMAVKD": {"augmentation": "strong", "teacher_interval": 8},
+    "nnUNetTrainerDPUMAVKD": {"epochs": 8, "teacher_interval": 8},
 }
 
 
