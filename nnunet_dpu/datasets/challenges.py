@@ -9,6 +9,7 @@ import numpy as np
 
 from nnunet_dpu.datasets.layout import LabelledScan, Part, write_dataset
 from nnunet_dpu.errors import DPUError
+from nnunet_dpu.runtime.formats.nifti import stream
 from nnunet_dpu.runtime.formats.scan import reading
 
 ACDC_TEST_PATIENTS = (2, 3, 8, 9, 12, 14, 17, 24, 42, 48, 49, 53, 55, 64, 67, 79, 81, 88, 92, 95)
@@ -74,8 +75,8 @@ def _require_distinct(names: list[str], download: Path, example: str) -> None:
 
 def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Voxels, and an affine that agrees with `pixdim`, which ACDC's own does not."""
-    with reading(path):
-        image = nibabel.load(path)
+    with reading(path), stream(path, "rb") as file:
+        image = nibabel.Nifti1Image.from_bytes(file.read())
         affine = image.affine.copy()
         affine[:3, :3] *= image.header.get_zooms()[:3] / np.linalg.norm(affine[:3, :3], axis=0)
         return np.asarray(image.dataobj), affine

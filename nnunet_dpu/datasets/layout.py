@@ -10,6 +10,7 @@ import numpy as np
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import write_json
+from nnunet_dpu.runtime.formats.nifti import stream
 
 Part = Literal["train", "val", "test"]
 
@@ -41,10 +42,8 @@ def write_dataset(folder: Path, scans: Iterable[LabelledScan], *, channel: str, 
                 ("labels", "", scan.labels.astype(np.uint8)),
             ]:
                 (partial / f"{kind}{suffix}").mkdir(parents=True, exist_ok=True)
-                nibabel.save(
-                    nibabel.Nifti1Image(voxels, scan.affine),
-                    partial / f"{kind}{suffix}" / f"{scan.name}{channel_mark}.nii.gz",
-                )
+                with stream(partial / f"{kind}{suffix}" / f"{scan.name}{channel_mark}.nii.gz", "wb") as file:
+                    file.write(nibabel.Nifti1Image(voxels, scan.affine).to_bytes())
             parts[scan.part].append(scan.name)
         description = {
             "channel_names": {"0": channel},

@@ -19,16 +19,16 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}
 
 
 @contextmanager
-def _open(path: Path, mode: str) -> Iterator[Any]:
-    """A gzip header gets neither the file's temporary name nor the time."""
+def stream(path: Path, mode: str) -> Iterator[Any]:
+    """Open a NIfTI file, through a gzip far faster than nibabel's. Its header gets no file name and no time."""
     compressed = path.suffix.lower() == ".gz"
-    with path.open(mode) as file, igzip.IGzipFile("", mode, 1, file, mtime=0) if compressed else file as stream:
-        yield stream
+    with path.open(mode) as file, igzip.IGzipFile("", mode, 1, file, mtime=0) if compressed else file as opened:
+        yield opened
 
 
 def open_nifti(path: Path) -> Scan:
     """Read a header. As in nnU-Net, the spacing is `pixdim` even where the affine disagrees."""
-    with reading(path), _open(path, "rb") as file:
+    with reading(path), stream(path, "rb") as file:
         start = file.read(540)
         kind = nibabel.Nifti2Header if nibabel.Nifti2Header.may_contain_header(start) else nibabel.Nifti1Header
         if not kind.may_contain_header(start):
@@ -50,7 +50,7 @@ def open_nifti(path: Path) -> Scan:
     )
 
     def load() -> np.ndarray:
-        with reading(path), _open(path, "rb") as file:
+        with reading(path), stream(path, "rb") as file:
             voxels = np.asarray(nibabel.arrayproxy.ArrayProxy(file, header, mmap=False))
             file.read(1)  # Reaching the end makes gzip verify its checksum.
         return voxels.T.reshape(components, frames, z, y, x).swapaxes(0, 1)
@@ -88,6 +88,6 @@ def save_nifti(scan_header: Any, mask: np.ndarray, path: Path) -> None:
     header["cal_min"] = header["cal_max"] = header["vox_offset"] = 0
     for key in {"descrip", "aux_file", "db_name"} & set(header.keys()):
         header[key] = b""
-    with _open(path, "wb") as file:
+    with stream(path, "wb") as file:
         header.write_to(file)
         file.write(mask.astype(header.get_data_dtype(), copy=False).tobytes())
