@@ -15,7 +15,10 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import nn
 
+from nnunet_dpu.architectures.dpunet import DPUNet
+from nnunet_dpu.architectures.spec import NetworkSpec
 from nnunet_dpu.errors import DPUError
+from nnunet_dpu.trained.checkpoint import FORMAT_VERSION
 from nnunet_dpu.trained.location import Location
 
 
@@ -98,7 +101,8 @@ class TrainedModel:
         for fold in location.checkpoints:
             checkpoint = location.load(fold)
             setup = read_setup(location, checkpoint)
-            networks[fold] = _build(setup, checkpoint, location).eval().requires_grad_(False)
+            network = _as_student(setup, checkpoint["network_weights"]) or _by_trainer(setup, checkpoint, location)
+            networks[fold] = network.eval().requires_grad_(False)
         mirror_axes = tuple(checkpoint.get("inference_allowed_mirroring_axes") or ())
         return cls(
             setup, networks, checkpoint["trainer_name"], mirror_axes, checkpoint.get("dpu", {}).get("leaked", False)
@@ -129,7 +133,30 @@ def read_setup(location: Location, checkpoint: dict[str, Any]) -> Setup:
     return setup
 
 
-def _build(setup: Setup, checkpoint: dict[str, Any], location: Location) -> nn.Module:
+def build_student(configuration: ConfigurationManager, channels: int, classes: int, deep_supervision: bool) -> DPUNet:
+    """The student that a results folder's plans describe."""
+    stored = dict(configuration.configuration.get("dpu_architecture", {}))
+    if not stored:
+        raise DPUError("These plans hold no dpu_architecture. Use the plans.json that the training wrote.")
+    if stored.pop("version") > FORMAT_VERSION:
+        raise DPUError("This model was trained by a newer nnunet-dpu. Upgrade this one.")
+    return DPUNet(NetworkSpec(**stored), channels, classes, deep_supervision=deep_supervision)
+
+
+def _as_student(setup: Setup, weights: dict[str, Any]) -> DPUNet | None:
+    """The student with these weights, if they are one's. That spares nnU-Net's search, which imports every trainer."""
+    if "dpu_architecture" not in setup.configuration.configuration:
+        return None
+    with torch.random.fork_rng(devices=[]):
+        student = build_student(setup.configuration, len(setup.channels), len(setup.heads), False)
+    ours, theirs = ({name: t.shape for name, t in state.items()} for state in (student.state_dict(), weights))
+    if ours != theirs:
+        return None
+    student.load_state_dict(weights)
+    return student
+
+
+def _by_trainer(setup: Setup, checkpoint: dict[str, Any], location: Location) -> nn.Module:
     configuration, name = setup.configuration, checkpoint["trainer_name"]
     architecture = [
         configuration.network_arch_class_name,

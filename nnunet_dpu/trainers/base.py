@@ -77,7 +77,7 @@ class DPUTrainer(StudentHooks):
             ),
             size=self.batch_size,
             patch=plans.patch_size,
-            stride=np.prod(self.student.spec.strides, 0).tolist(),
+            stride=np.prod(plans.configuration["dpu_architecture"]["strides"], 0).tolist(),
             foreground=self.oversample_foreground_percent,
             seed=[settings.seed, self.local_rank],
             heads=self.setup.heads,

@@ -13,14 +13,13 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import nn
 
-from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.architectures.spec import NetworkSpec
 from nnunet_dpu.devices import require_device
 from nnunet_dpu.distillation.methods import METHODS, Method
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.trained.checkpoint import FORMAT_VERSION, load_checkpoint
-from nnunet_dpu.trained.model import Setup, TrainedModel
+from nnunet_dpu.trained.model import Setup, TrainedModel, build_student
 from nnunet_dpu.trainers import ranks, results
 from nnunet_dpu.trainers.networks import resolve_network
 from nnunet_dpu.trainers.settings import Settings, check_against_plans, read_settings, require_known
@@ -89,13 +88,7 @@ class StudentHooks(nnUNetTrainer):
         enable_deep_supervision: bool = True,
     ) -> nn.Module:
         """Build the student that a results folder's plans describe."""
-        stored = dict(configuration_manager.configuration.get("dpu_architecture", {}))
-        if not stored:
-            raise DPUError("These plans hold no dpu_architecture. Use the plans.json that the training wrote.")
-        if stored.pop("version") > FORMAT_VERSION:
-            raise DPUError("This model was trained by a newer nnunet-dpu. Upgrade this one.")
-        spec = NetworkSpec(**stored)
-        return DPUNet(spec, num_input_channels, num_output_channels, deep_supervision=enable_deep_supervision)
+        return build_student(configuration_manager, num_input_channels, num_output_channels, enable_deep_supervision)
 
     def initialize(self) -> None:
         """Build the student alone, so that `--val` needs no teacher."""
