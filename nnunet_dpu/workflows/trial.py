@@ -61,7 +61,7 @@ class Trial:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         with variables(nnUNet_results=folder), contextlib.redirect_stdout(None):  # The trainer's log file has it all.
             trainer = self.trainer(plans, self.configuration, 0, read_json(preprocessed / "dataset.json"), device)
-            model = train(trainer, self.teacher and TrainedModel.load(locate(self.teacher)))
+            model = train(trainer, TrainedModel.load(locate(self.teacher)) if self.teacher else None)
         samples, exported = find_samples(model, raw), folder / "model.onnx"
         about = export_model(model, exported, Samples(samples.training), precision="fp32").about
         result = {
