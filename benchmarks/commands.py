@@ -4,17 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from measuring import ACDC, STUDENT, TEACHER, process, run_chosen, trained
-
-
-def copies(source: Path, target: Path, count: int) -> Path:
-    """`count` of a folder's files, going round as often as it takes."""
-    files = sorted(source.iterdir())
-    target.mkdir(parents=True, exist_ok=True)
-    for index in range(count):
-        file = files[index % len(files)]
-        shutil.copyfile(file, target / f"{index // len(files)}{file.name}")
-    return target
+from measuring import ACDC, STUDENT, TEACHER, copies, process, run_chosen, trained
 
 
 def acdc_download(folder: Path, patients: int) -> Path:

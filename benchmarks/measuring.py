@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import time
@@ -27,6 +28,16 @@ def trained(work: Path, name: str) -> Path:
     if folders := list(work.with_name(name).glob("Dataset*/*")):
         return folders[0]
     raise SystemExit(f"First run: training.py {work.parent} --only {name}")
+
+
+def copies(source: Path, target: Path, count: int) -> Path:
+    """`count` of a folder's files, going round as often as it takes."""
+    files = sorted(source.iterdir())
+    target.mkdir(parents=True, exist_ok=True)
+    for index in range(count):
+        file = files[index % len(files)]
+        shutil.copyfile(file, target / f"{index // len(files)}{file.name}")
+    return target
 
 
 def dice(labels: Path, masks: Path) -> float:

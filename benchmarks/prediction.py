@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from measuring import ACDC, HIPPOCAMPUS, STUDENT, TEACHER, call, dice, process, run_chosen, trained
+from measuring import ACDC, HIPPOCAMPUS, STUDENT, TEACHER, call, copies, dice, process, run_chosen, trained
 
 from nnunet_dpu.evaluation.folders import label_files, score_files
 from nnunet_dpu.runtime import Segmenter
@@ -84,10 +84,7 @@ def api(work: Path) -> dict[str, Any]:
 
 def many(work: Path) -> dict[str, Any]:
     """400 scans against 40."""
-    (work / "scans").mkdir(exist_ok=True)
-    for copy in range(10):
-        for file in (ACDC / "imagesTs").iterdir():
-            shutil.copyfile(file, work / "scans" / f"{copy}{file.name}")
+    copies(ACDC / "imagesTs", work / "scans", 400)
     return {
         "40": ours(STUDENT, ACDC / "imagesTs", work / "40"),
         "400": ours(STUDENT, work / "scans", work / "400", repeats=3),
