@@ -1,14 +1,9 @@
-"""One function a command. Each imports what it needs, so that `predict` starts fast and works without torch."""
+"""The commands that make models and datasets. Each imports what it needs, so that `predict` starts without torch."""
 
-import os
-import sys
 import time
 from argparse import Namespace
-from collections import Counter
-from pathlib import Path
 
-from nnunet_dpu.cli import printing
-from nnunet_dpu.errors import DPUError
+from nnunet_dpu.cli import printing, scoring
 from nnunet_dpu.files import read_json
 
 
@@ -16,7 +11,7 @@ def demo(options: Namespace) -> None:
     """Do the whole job on a generated cardiac phantom."""
     from nnunet_dpu.workflows.demo import run_demo
 
-    printing.comparison(*run_demo(options.folder))
+    scoring.print_comparison(*run_demo(options.folder))
 
 
 def distill(options: Namespace) -> None:
@@ -34,7 +29,7 @@ def distill(options: Namespace) -> None:
         device=options.device,
         work=options.work,
     )
-    printing.comparison(*run_job(job, started))
+    scoring.print_comparison(*run_job(job, started))
 
 
 def export(options: Namespace) -> None:
@@ -51,50 +46,6 @@ def export(options: Namespace) -> None:
     printing.model(spec, options.output)
 
 
-def predict(options: Namespace) -> int:
-    """Segment scans with an exported model."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Our own threads fill the cores. Read when numpy loads.
-    from nnunet_dpu.runtime import Segmenter, batch
-    from nnunet_dpu.runtime.cases import find_cases
-    from nnunet_dpu.runtime.formats import hidden
-
-    if not 0 <= options.part_id < options.num_parts:
-        raise DPUError(
-            f"-part_id is {options.part_id}. Expected 0 or more, and below -num_parts ({options.num_parts})."
-        )
-    segmenter = Segmenter(
-        options.model,
-        device=options.device,
-        threads=options.threads,
-        mirror=options.mirror,
-        sliding_window=options.sliding_window,
-    )
-    with hidden("requests"):
-        cases = find_cases(options.input, len(segmenter.spec.channels))
-    batch.refuse_replacing(cases, options.output)
-    if options.output.resolve() == options.input.resolve():
-        raise DPUError("The next run would take the masks for scans. Choose an output folder other than the input.")
-    cases = cases[options.part_id :: options.num_parts]
-    if options.skip_finished:
-        cases = [
-            case for case in cases if not batch.is_finished(case, options.output, probabilities=options.probabilities)
-        ]
-    failed, seconds = 0, Counter[str]()
-    outcomes = batch.segment_cases(segmenter, cases, options.output, probabilities=options.probabilities)
-    with hidden("pydicom"):
-        for outcome in printing.progress(outcomes, len(cases)):
-            seconds.update(outcome.seconds)
-            if outcome.error:
-                failed += 1
-                print(f"\rFailed: {outcome.error}", file=sys.stderr)
-    print(f"Wrote {len(cases) - failed} of {len(cases)} masks to {options.output}.")
-    if options.timing:
-        printing.table(
-            [["Stage", "Seconds, over all threads"], *([stage, f"{spent:.3f}"] for stage, spent in seconds.items())]
-        )
-    return int(failed > 0)
-
-
 def info(options: Namespace) -> None:
     """Describe an exported model."""
     from nnunet_dpu.runtime import Segmenter
@@ -104,34 +55,6 @@ def info(options: Namespace) -> None:
         print(spec.to_json())
     else:
         printing.model(spec, options.model)
-
-
-def evaluate(options: Namespace) -> None:
-    """Score predictions against reference labels."""
-    from nnunet_dpu.evaluation import folders
-    from nnunet_dpu.runtime.formats import hidden
-
-    with hidden("pydicom"):
-        summary = folders.evaluate(
-            options.reference,
-            options.predictions,
-            options.output,
-            dataset_json=options.dataset_json,
-            tolerance=options.nsd_tolerance,
-        )
-    printing.summary(summary)
-
-
-def report(options: Namespace) -> int:
-    """Compare models on the same scans, on one page."""
-    from nnunet_dpu.workflows.report import report_on
-
-    models: list[Path] = [options.baseline, *options.others]
-    facts = report_on(
-        models, options.input, options.labels, options.output, names=options.names, tolerance=options.tolerance
-    )
-    printing.comparison(facts, options.output)
-    return 3 if options.check and not facts["passed"] else 0
 
 
 def convert(options: Namespace) -> None:

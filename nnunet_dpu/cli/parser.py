@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nnunet_dpu import __version__
-from nnunet_dpu.cli import commands
+from nnunet_dpu.cli import commands, predicting, scoring
 
 _MODEL = "an nnU-Net model folder, fold folder, checkpoint or zip"
 _DATASET = "the dataset in nnU-Net's raw layout (default: the model's own, if nnUNet_raw has it)"
@@ -67,7 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--precision", choices=["auto", "int8", "fp32"], default="auto", help="auto: INT8 if shown to keep the Dice")
     add("--orientation", type=str.upper, help="of the training files, such as LPS (default: read from the dataset)")
 
-    add = command(commands.predict)
+    add = command(predicting.predict)
     add("-m", "--model", type=Path, required=True, help="an exported .onnx file")
     add("-i", "--input", type=Path, required=True, help="a scan, or a folder of scans or DICOM series")
     add("-o", "--output", type=Path, required=True, help="the folder for the masks")
@@ -85,14 +85,14 @@ def build_parser() -> argparse.ArgumentParser:
     add("model", type=Path, help="an exported .onnx file")
     add("--json", action="store_true", help="print all of its metadata as JSON")
 
-    add = command(commands.evaluate)
+    add = command(scoring.evaluate)
     add("reference", type=Path, help="a folder of reference label maps")
     add("predictions", type=Path, help="a folder of predictions with the same names")
     add("-o", "--output", type=Path, required=True, help="the folder for summary.json and cases.csv")
     add("--dataset-json", type=Path, help="for names, regions and the ignore label (default: one near either folder)")
     add("--nsd-tolerance", type=amount, default=2.0, help="in mm, for the surface Dice (default: 2)")
 
-    add = command(commands.report)
+    add = command(scoring.report)
     add("baseline", type=Path, help=f"the model to compare against: an .onnx file, or {_MODEL}")
     add("others", type=Path, nargs="+", help="the models to judge")
     add("-i", "--input", type=Path, required=True, help="the scans")

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from nnunet_dpu.runtime.spec import ModelSpec
@@ -42,44 +42,3 @@ def model(spec: "ModelSpec", path: Path) -> None:
         "Validation": about.get("validation"),
     }
     table([[title, text] for title, text in rows.items() if text])
-
-
-def summary(scores: dict[str, Any]) -> None:
-    """The summary of an evaluation."""
-    rows = [["", "Dice", "95% interval", "IoU", "HD95", "Surface Dice", "Misses"]]
-    for name, each in [*scores["structures"].items(), ("Mean", scores["mean"])]:
-        dice, iou, nsd = (_number(each[metric]["mean"], 100) for metric in ("dice", "iou", "nsd"))
-        interval = " to ".join(_number(bound, 100) for bound in each["dice"]["ci95"] or ())
-        rows.append([name, dice, interval, iou, _number(each["hd95"]["mean"]), nsd, str(each["misses"])])
-    table(rows)
-    print(f"{scores['cases']} cases. HD95 is {scores['conventions']['hd95']}.")
-
-
-def comparison(facts: dict[str, Any], page: Path) -> None:
-    """Models side by side."""
-    measure = "Dice" if facts["measure"] == "dice" else f"Agreement with {facts['models'][0]['name']}"
-    rows = [["", measure, "Seconds a scan", "File, MB", "Parameters", f"Within {facts['tolerance']:g}?"]]
-    for each in facts["models"]:
-        dice, size = _number(each["scores"]["mean"]["dice"]["mean"], 100), _number(each["file_bytes"], 1e-6)
-        rows.append(
-            [
-                each["name"],
-                dice,
-                f"{each['seconds_per_scan']:.3f}",
-                size,
-                f"{each['parameters']:,}",
-                each.get("verdict", ""),
-            ]
-        )
-    print()
-    table(rows)
-    print(
-        f"{facts['models'][0]['scores']['cases']} cases, on {facts['hardware']}.",
-        *facts["notes"],
-        f"Report: {page}",
-        sep="\n",
-    )
-
-
-def _number(value: float | None, scale: float = 1) -> str:
-    return "-" if value is None else f"{value * scale:.2f}"

@@ -16,7 +16,6 @@ from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.batch import mask_path, segment_cases
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.engine import usable_cores
-from nnunet_dpu.runtime.formats import hidden
 
 
 class Measurement(NamedTuple):
@@ -56,8 +55,7 @@ def measure(
 
 def _work() -> None:
     model, cases, folder, options = pickle.load(sys.stdin.buffer)
-    with hidden("requests" if any(case.dicom for case in cases) else "pydicom"):
-        outcomes = list(segment_cases(Segmenter(model, **options), cases, folder))
+    outcomes = list(segment_cases(Segmenter(model, **options), cases, folder))
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
         sys.exit("\n".join(errors))
     sys.stdout.write(str(peak_bytes() or 0))

@@ -1,8 +1,5 @@
 """File formats. Each reader is imported when first needed: importing one takes longer than segmenting a scan."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from nnunet_dpu.runtime.formats.scan import Scan
@@ -29,21 +26,6 @@ def is_dicom(path: Path) -> bool:
         return True
     with path.open("rb") as file:
         return file.read(132)[128:] == b"DICM"
-
-
-@contextmanager
-def hidden(package: str) -> Iterator[None]:
-    """Have a package look uninstalled to a reader that would import it unasked, unless it is loaded already.
-
-    nibabel imports pydicom, which imports requests, which opens a socket to probe for IPv6: a quarter of a cold start.
-    Only for a process of our own, since those libraries then lack their optional features.
-    """
-    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if sys.modules[package] is None:
-            del sys.modules[package]
 
 
 def open_scan(path: Path) -> Scan:
