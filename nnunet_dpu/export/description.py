@@ -35,13 +35,15 @@ def describe(model: TrainedModel, orientation: str | None) -> ModelSpec:
         channels.append({"name": name, "scheme": scheme, "use_mask": use_mask, "intensities": setup.intensities(index)})
     network: nn.Module = next(iter(model.networks.values()))
     order = labels.regions_class_order if labels.has_regions else range(labels.num_segmentation_heads)
+    reorients = plans["image_reader_writer"].endswith("WithReorient")
     return ModelSpec(
         channels=channels,
         labels=setup.dataset["labels"],
         head_labels=[int(label) for label in order],
         regions=labels.has_regions,
         reader=_READERS[plans["image_reader_writer"]],
-        orientation="RAS" if plans["image_reader_writer"].endswith("WithReorient") else orientation,
+        reorients=reorients,
+        orientation="RAS" if reorients else orientation,
         transpose=plans["transpose_forward"],
         native_spacing=plans["original_median_spacing_after_transp"],
         spacing=configuration["spacing"],

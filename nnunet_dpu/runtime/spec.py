@@ -10,7 +10,7 @@ from isal.isal_zlib import crc32
 
 from nnunet_dpu.errors import DPUError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "nnunet_dpu"
 UNSEALED = "nnunet-dpu model, crc32 00000000"
 """The ONNX `doc_string`, which comes before the weights in the file. `seal` fills in the checksum."""
@@ -26,6 +26,7 @@ class ModelSpec:
         head_labels: The label that each output channel writes into the mask.
         regions: Whether the outputs are sigmoids, painted in order, and not one softmax.
         reader: How nnU-Net read the training files: `itk`, `nibabel`, or `pixels` for images without spacing.
+        reorients: Whether that reader turned every file to RAS, as nnU-Net's `...WithReorient` readers do.
         orientation: Where the training files' first, second and third axes point, such as `LPS`; None if unknown.
         transpose: The network's axes, as indices into nnU-Net's (z, y, x).
         native_spacing: The training scans' median spacing.
@@ -41,6 +42,7 @@ class ModelSpec:
     head_labels: list[int]
     regions: bool
     reader: Literal["itk", "nibabel", "pixels"]
+    reorients: bool
     orientation: str | None
     transpose: list[int]
     native_spacing: list[float]
@@ -64,7 +66,13 @@ class ModelSpec:
             raise DPUError(
                 f"{name} has format {version}, and this nnunet-dpu reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        return cls(**fields)
+        return cls(**(_from_format_1(fields) if version == 1 else fields))
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    # Format 1 says RAS both for a reorienting reader and for files that lay so. nnU-Net picks SimpleITKIO by itself,
+    # whereas nibabel is asked for, and nearly always in order to reorient.
+    return fields | {"reorients": fields["reader"] == "nibabel" and fields["orientation"] == "RAS"}
 
 
 def seal(model: bytes) -> bytes:
