@@ -1,5 +1,6 @@
 """The teachers that users bring."""
 
+import io
 import os
 import runpy
 import shutil
@@ -9,13 +10,18 @@ from pathlib import Path
 import pytest
 import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
-from toys import CPU, make_setup
+from nnunetv2.training.nnUNetTrainer.variants.network_architecture.nnUNetTrainerBN import nnUNetTrainerBN
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+from toys import CLASSES, CPU, REGIONS, make_setup
 
 from nnunet_dpu.distillation.teacher import Teacher
 from nnunet_dpu.errors import DPUError
+from nnunet_dpu.export.description import describe
 from nnunet_dpu.files import read_json, write_json
+from nnunet_dpu.trained.checkpoint import load_checkpoint
 from nnunet_dpu.trained.location import locate
-from nnunet_dpu.trained.model import TrainedModel
+from nnunet_dpu.trained.model import Setup, TrainedModel
+from nnunet_dpu.trained.schema import read_dataset_json
 from nnunet_dpu.trainers.base import DPUTrainer
 
 FINAL = "fold_0/checkpoint_final.pth"
@@ -91,17 +97,171 @@ def test_refusals(workspace, tmp_path):
         open_model(folder)
 
 
-def test_a_custom_trainer_must_be_findable(workspace, tmp_path, monkeypatch):
-    folder = workspace().teacher(trainer="nnUNetTrainerMine")
-    with pytest.raises(DPUError, match="nnUNet_extTrainer"):
-        open_model(folder)
+def flipped(data, index, bit):
+    return data[:index] + bytes([data[index] ^ 1 << bit]) + data[index + 1 :]
+
+
+def test_no_flipped_bit_changes_a_weight():
+    weights, file = torch.arange(1.0, 40), io.BytesIO()
+    torch.save({"network_weights": weights, "trainer_name": "a", "init_args": {"configuration": "2d"}}, file)
+    data, refused = file.getvalue(), 0
+    for index in range(len(data)):  # Bit 4 is also the zip's flag for a folder.
+        try:
+            assert torch.equal(load_checkpoint(io.BytesIO(flipped(data, index, 4)), "it")["network_weights"], weights)
+        except DPUError:
+            refused += 1
+    assert weights.nbytes < refused < len(data)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_checkpoints_without_checksums_load(tmp_path, zipped):
+    checkpoint = {"network_weights": {}, "trainer_name": "a", "init_args": {"configuration": "2d"}}
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(checkpoint, tmp_path / "a.pth", _use_new_zipfile_serialization=zipped)
+    assert load_checkpoint(tmp_path / "a.pth", "it") == checkpoint
+
+
+def test_a_damaged_zip_is_named(workspace, tmp_path):
+    space = workspace()
+    space.teacher(0)
+    archive = Path(shutil.make_archive(tmp_path / "model", "zip", space.teacher(1)))
+    data = archive.read_bytes()
+    with zipfile.ZipFile(archive) as whole:
+        starts = [m.header_offset + 30 + len(m.filename) for m in whole.infolist() if not m.is_dir()]
+    for index in [*starts, *(start + 40 for start in starts), data.rindex(b"final.pth")]:
+        archive.write_bytes(flipped(data, index, 1))
+        with pytest.raises(DPUError, match=r"model\.zip.* damaged"):
+            open_model(archive)
+
+
+def without_each_key(content):
+    for key, value in content.items():
+        yield key, {other: kept for other, kept in content.items() if other != key}
+        if isinstance(value, dict) and key not in ("labels", "channel_names"):
+            yield from ((inner, content | {key: rest}) for inner, rest in without_each_key(value))
+
+
+@pytest.mark.filterwarnings("ignore:Detected old")
+@pytest.mark.parametrize("name", ["plans.json", "dataset.json"])
+def test_a_missing_key_is_named_or_not_needed(workspace, name):
+    folder = workspace().teacher(setup=make_setup(labels=REGIONS, normalization_schemes=["CTNormalization"]))
+    images, optional = torch.randn(1, 1, 32, 32), set()
+    expected = open_model(folder).networks["0"](images)
+    for key, content in without_each_key(read_json(folder / name)):
+        write_json(folder / name, content)
+        try:
+            model = open_model(folder)
+        except DPUError as error:
+            assert name in str(error)
+            assert key in str(error).replace(str(folder), "")
+        else:
+            if key != "order":  # Its default is one that the runtime refuses, by name.
+                describe(model, None)
+            assert torch.equal(model.networks["0"](images), expected)
+            optional.add(key)
+    defaults = {
+        "is_seg",
+        "order",
+        "order_z",
+        "force_separate_z",
+        "dropout_op_kwargs",
+        "nonlin_kwargs",
+        "inplace",
+        "eps",
+    }
+    assert optional <= defaults | {"label_manager", "numTraining"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": {"0": "background", "1": "liver"}}, '"labels" .* Decathlon'),
+        ({"labels": {"liver": 1}}, '"background": 0'),
+        ({"labels": {"background": 0, "liver": 2}}, "no gap"),
+        ({"labels": {"background": 0, "liver": None}}, '"labels.liver" has None'),
+        ({"labels": {"background": 0, "ignore": 1, "liver": 1}}, '"ignore" .* must be 2'),
+        ({"channel_names": {"1": "CT"}}, '"channel_names" must count from 0'),
+    ],
+)
+def test_a_wrong_dataset_json_is_named(tmp_path, change, message):
+    write_json(tmp_path / "dataset.json", make_setup().dataset | change)
+    with pytest.raises(DPUError, match=rf"dataset\.json: .*{message}"):
+        read_dataset_json(tmp_path / "dataset.json")
+
+
+def test_labels_in_quotes_are_numbers(workspace):
+    quoted = make_setup(labels={name: str(value) for name, value in CLASSES.items()})
+    setup = open_model(workspace().teacher(setup=quoted)).setup
+    assert setup.dataset["labels"] == CLASSES
+    assert setup.describe() == quoted.describe()
+
+
+RELU_TRAINER = """
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+
+class nnUNetTrainerMine(nnUNetTrainer):
+    @staticmethod
+    def build_network_architecture(plans_manager, configuration, *arguments):
+        configuration.network_arch_init_kwargs["nonlin"] = "torch.nn.ReLU"
+        return nnUNetTrainer.build_network_architecture(plans_manager, configuration, *arguments)
+"""
+
+
+def test_a_trainer_builds_its_network_if_it_is_installed_and_else_the_plans_do(
+    workspace, tmp_path, monkeypatch, caplog
+):
+    space, images = workspace(), torch.randn(1, 1, 32, 32)
+    stock, folder = open_model(space.teacher()).networks["0"](images), space.teacher(trainer="nnUNetTrainerMine")
+    assert torch.equal(open_model(folder).networks["0"](images), stock)
+    assert "nnUNetTrainerMine, which is not installed" in caplog.text
     (tmp_path / "mine").mkdir()
-    (tmp_path / "mine/mine.py").write_text(
-        "from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer\n"
-        "class nnUNetTrainerMine(nnUNetTrainer): pass"
-    )
+    (tmp_path / "mine/mine.py").write_text(RELU_TRAINER)
     monkeypatch.setenv("nnUNet_extTrainer", str(tmp_path / "mine"))
-    assert open_model(folder).trainer == "nnUNetTrainerMine"
+    assert not torch.equal(open_model(folder).networks["0"](images), stock)
+
+
+PUBLIC = {  # The trainer, the configuration, and whether the weights are those of the plans' network.
+    "autopet3_lesiontracer": ("autoPET3_Trainer", "3d_fullres", True),
+    "autopet4_baseline": ("nnUNetTrainer", "3d_fullres", True),
+    "brats2023_winner": ("nnUNetTrainer", "3d_fullres", True),
+    "brats2023_winner_bn": ("nnUNetTrainerBN_BS5_RBT_DS_BD_PS", "3d_fullres_BN_BS5_RBT_DS_BD_PS", False),
+    "brats2024_swinunetr": ("nnUNetTrainer_SwinUNETR", "3d_fullres_SwinUNETR", False),
+    "ecg_digitiser": ("nnUNetTrainer", "2d", True),
+    "flare23_stunet": ("STUNetTrainer_base_ep2k", "3d_fullres", False),
+    "panorama_pdac": ("nnUNetTrainer_Loss_CE_checkpoints", "3d_fullres", True),
+    "raspdam_rgb": ("nnUNetTrainer", "2d", True),
+    "vesuvius_tiff3d": ("nnUNetTrainerMedialSurfaceRecall_MuSGD", "3d_fullres", True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Detected old")
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_models_open_or_are_refused_by_name(real_data, tmp_path, name):
+    trainer, configuration, stock = PUBLIC[name]
+    plans, dataset = (read_json(real_data / "plans" / name / file) for file in ("plans.json", "dataset.json"))
+    for entry in plans["configurations"].values():
+        entry["unet_max_num_features"] = 2
+        if options := entry.get("architecture", {}).get("arch_kwargs"):
+            options["features_per_stage"] = [2] * options["n_stages"]
+    write_json(tmp_path / "plans.json", plans)
+    write_json(tmp_path / "dataset.json", dataset)
+    setup = Setup(PlansManager(plans), configuration, dataset)
+    kind = nnUNetTrainer if stock else nnUNetTrainerBN  # Batch norm stands in for any network but the plans'.
+    network = kind.build_network_architecture(
+        setup.plans, setup.configuration, len(setup.channels), len(setup.heads), False
+    ).eval()
+    arguments = {"configuration": configuration}
+    torch.save(
+        {"network_weights": network.state_dict(), "trainer_name": trainer, "init_args": arguments}, tmp_path / "a"
+    )
+    if stock:
+        model, stride = open_model(tmp_path / "a"), torch.tensor(setup.configuration.pool_op_kernel_sizes).prod(0)
+        images = torch.randn(1, len(setup.channels), *stride[:-1], 2 * stride[-1])
+        assert torch.equal(model.networks["all"](images), network(images))
+        assert describe(model, None).patch == setup.configuration.patch_size
+    else:
+        with pytest.raises(DPUError, match=f"{trainer}, which is not installed.*nnUNet_extTrainer"):
+            open_model(tmp_path / "a")
 
 
 NEGATING_TRAINER = """

@@ -3,6 +3,8 @@
 import io
 import json
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -31,21 +33,24 @@ class Location:
         """The folds that nnU-Net would ensemble: the numbered ones, or else `all`."""
         return self.only([fold for fold in self.checkpoints if fold != "all"] or ["all"])
 
-    def read_json(self, name: str) -> Any:
+    def read_json(self, name: str) -> dict[str, Any] | None:
         """A JSON file of the model folder, or None if it has none of that name."""
         entry = self.folder / name
+        if not entry.exists():
+            return None
+        text = _read(entry)
         try:
-            return json.loads(entry.read_bytes()) if entry.exists() else None
-        except (ValueError, zipfile.BadZipFile) as error:
+            content = json.loads(text)
+        except ValueError as error:
             raise DPUError(f"{entry} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise DPUError(f"{entry} must hold a JSON object.")
+        return content
 
     def load(self, fold: str) -> dict[str, Any]:
         """One fold's checkpoint."""
         entry = self.checkpoints[fold]
-        try:
-            return load_checkpoint(entry if isinstance(entry, Path) else io.BytesIO(entry.read_bytes()), entry)
-        except zipfile.BadZipFile as error:
-            raise DPUError(f"{entry} is damaged ({error}). Copy the zip again.") from error
+        return load_checkpoint(entry if isinstance(entry, Path) else io.BytesIO(_read(entry)), entry)
 
 
 def locate(path: Path) -> Location:
@@ -75,13 +80,28 @@ def _in_folder(folder: Entry) -> Location:
 
 
 def _in_zip(path: Path) -> Location:
-    try:
+    with _unzipping(path):
         root = zipfile.Path(path)
-    except zipfile.BadZipFile as error:
-        raise DPUError(f"{path} is truncated or not a zip file. Copy it again.") from error
+        for member in root.root.infolist():  # Opening checks its name. With a damaged one, a fold would go unnoticed.
+            root.root.open(member).close()
     finals = (name for name in root.root.namelist() if name.endswith(f"/{FINAL}"))
     folders = sorted({"/".join(name.split("/")[:-2]) for name in finals})
     if len(folders) != 1:
         found = "".join(f"\n  {folder}" for folder in folders)
         raise DPUError(f"{path} holds {len(folders)} nnU-Net v2 models, not one. Unpack it and name a folder.{found}")
     return _in_folder(root / f"{folders[0]}/" if folders[0] else root)
+
+
+def _read(entry: Entry) -> bytes:
+    with nullcontext() if isinstance(entry, Path) else _unzipping(entry):
+        return entry.read_bytes()
+
+
+@contextmanager
+def _unzipping(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # Each decompressor has its own.
+        raise DPUError(f"{entry} is truncated, damaged or not a zip file ({error}). Copy the zip again.") from error

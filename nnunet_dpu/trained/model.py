@@ -1,26 +1,26 @@
 """A trained nnU-Net model, rebuilt from its own plans."""
 
-import contextlib
 import hashlib
-import inspect
-import io
-import pydoc
-import warnings
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import nn
 
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.architectures.spec import NetworkSpec
-from nnunet_dpu.errors import DPUError
+from nnunet_dpu.errors import DPUError, differences
+from nnunet_dpu.trained.builders import plans_builder, refuse_code, trainers_builder
 from nnunet_dpu.trained.checkpoint import FORMAT_VERSION
 from nnunet_dpu.trained.location import Location
+from nnunet_dpu.trained.schema import check_dataset, check_plans
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Setup:
     def describe(self) -> dict[str, Any]:
         """Everything on which two networks must agree to share their inputs and outputs."""
         configuration, channels = self.configuration, range(len(self.configuration.normalization_schemes))
+        labels = {name.lower(): np.array(value, int).tolist() for name, value in self.dataset["labels"].items()}
         return {
             "dimensions": len(configuration.patch_size),
             "spacing": [round(step, 4) for step in configuration.spacing],
@@ -69,7 +70,7 @@ class Setup:
             "axis transposition": list(self.plans.transpose_forward),
             "reorients scans": self.plans.plans["image_reader_writer"].endswith("WithReorient"),
             "channels": [name.lower() for name in self.channels],
-            "labels": {name.lower(): value for name, value in self.dataset["labels"].items() if name != "ignore"},
+            "labels": {name: value for name, value in labels.items() if name != "ignore"},
             "regions": self.heads if self.labels.has_regions else None,
         }
 
@@ -98,11 +99,11 @@ class TrainedModel:
     @classmethod
     def load(cls, location: Location) -> "TrainedModel":
         """Open every fold of `location`."""
-        networks = {}
+        networks: dict[str, nn.Module] = {}
         for fold in location.checkpoints:
             checkpoint = location.load(fold)
             setup = read_setup(location, checkpoint)
-            networks[fold] = _network(setup, checkpoint, location).eval().requires_grad_(False)
+            networks[fold] = _network(setup, checkpoint, location, quiet=bool(networks)).eval().requires_grad_(False)
         mirror_axes = tuple(checkpoint.get("inference_allowed_mirroring_axes") or ())
         return cls(
             setup, networks, checkpoint["trainer_name"], mirror_axes, checkpoint.get("dpu", {}).get("leaked", False)
@@ -124,11 +125,17 @@ class TrainedModel:
 def read_setup(location: Location, checkpoint: dict[str, Any]) -> Setup:
     """The folder's plans, as nnU-Net's predictor reads them; for a lone checkpoint, the copy that it carries."""
     arguments = checkpoint["init_args"]
-    plans = location.read_json("plans.json") or arguments.get("plans")
-    dataset = location.read_json("dataset.json") or arguments.get("dataset_json")
-    if not plans or not dataset:
-        raise DPUError(f"{location.folder} lacks plans.json or dataset.json. Copy the whole model folder.")
-    setup = Setup(PlansManager(plans), arguments["configuration"], dataset)
+
+    def content(name: str, key: str) -> tuple[Any, object]:
+        if (found := location.read_json(name)) is not None:
+            return found, location.folder / name
+        if not arguments.get(key):
+            raise DPUError(f"{location.folder} lacks {name}. Copy the whole model folder.")
+        return arguments[key], f"The {name} inside the checkpoint in {location.folder}"
+
+    dataset, (plans, file) = check_dataset(*content("dataset.json", "dataset_json")), content("plans.json", "plans")
+    name, channels = arguments["configuration"], len(dataset.get("channel_names") or dataset["modality"])
+    setup = Setup(check_plans(plans, name, channels, file), name, dataset)
     setup.refuse_cascade()
     return setup
 
@@ -143,41 +150,52 @@ def build_student(configuration: ConfigurationManager, channels: int, classes: i
     return DPUNet(NetworkSpec(**stored), channels, classes, deep_supervision=deep_supervision)
 
 
-def _network(setup: Setup, checkpoint: dict[str, Any], location: Location) -> nn.Module:
-    """Our own network needs no search for its trainer, which would import every trainer that nnU-Net has."""
+def _network(setup: Setup, checkpoint: dict[str, Any], location: Location, *, quiet: bool) -> nn.Module:
+    """Built as its trainer builds it or, if that is not installed, as the plans say. Every weight must fit."""
+    trainer, configuration, folder = checkpoint["trainer_name"], setup.configuration, location.folder
+    absent = f"{folder} was trained by {trainer}, which is not installed"
     if checkpoint.get("dpu", {}).get("our_network"):
-        build = partial(build_student, setup.configuration)
+        build: Any = partial(build_student, configuration)
     else:
-        build = _trainers_builder(setup, checkpoint["trainer_name"], location)
+        refuse_code(configuration, folder)
+        build = trainers_builder(trainer, setup.plans, configuration)
+    if build is None and "dpu" in checkpoint:
+        raise DPUError(f"{absent}. Add its folder to nnUNet_extTrainer.")
     try:
         with torch.random.fork_rng(devices=[]):
-            network = build(len(setup.channels), setup.labels.num_segmentation_heads, False)
+            network = (build or plans_builder(configuration))(
+                len(setup.channels), setup.labels.num_segmentation_heads, False
+            )
         network.load_state_dict(checkpoint["network_weights"])
     except ImportError as error:
-        name = setup.configuration.network_arch_class_name
-        raise DPUError(f"{location.folder} needs the network {name}, which is not installed.") from error
-    except RuntimeError as error:
-        raise DPUError(f"The weights in {location.folder} do not fit its plans: {str(error)[:400]}") from error
+        name = configuration.network_arch_class_name
+        raise DPUError(f"{folder} needs the network {name}, which is not installed.") from error
+    except (RuntimeError, TypeError, ValueError, LookupError, AssertionError, AttributeError) as error:
+        cause = " ".join(str(error).split())[:300] + _edits(setup, checkpoint)
+        if build is None:
+            raise DPUError(
+                f"{absent}, and its weights do not fit the network in its plans.json. "
+                f"Add the trainer's folder to nnUNet_extTrainer.\n{cause}"
+            ) from error
+        raise DPUError(f"The weights in {folder} do not fit its plans.json and dataset.json: {cause}") from error
+    if build is None and not quiet:
+        logger.warning(
+            "%s. Its weights fit the network in its plans, so that is used. If the trainer changes the forward pass, "
+            "add its folder to nnUNet_extTrainer.",
+            absent,
+        )
     return network
 
 
-def _trainers_builder(setup: Setup, name: str, location: Location) -> partial[Any]:
-    configuration = setup.configuration
-    architecture = [
-        configuration.network_arch_class_name,
-        configuration.network_arch_init_kwargs,
-        configuration.network_arch_init_kwargs_req_import,
-    ]
-    for dotted in filter(None, [architecture[0], *(architecture[1][key] for key in architecture[2])]):
-        found = pydoc.locate(dotted)
-        if found is not None and not (isinstance(found, type) and issubclass(found, nn.Module)):
-            raise DPUError(f"The plans of {location.folder} were refused: {dotted} is code, not a network layer.")
+def _edits(setup: Setup, checkpoint: dict[str, Any]) -> str:
+    """Where the folder's files differ from the copies in the checkpoint, in what shapes the network."""
+
+    def shaping(side: Setup) -> dict[str, Any]:
+        return {"channel_names": side.channels, "labels": side.heads, **side.configuration.network_arch_init_kwargs}
+
+    arguments = checkpoint["init_args"]
     try:
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            build = recursive_find_trainer_class_by_name(name).build_network_architecture
-    except RuntimeError as error:
-        raise DPUError(
-            f"{location.folder} was trained by {name}, which is not installed. Add its folder to nnUNet_extTrainer."
-        ) from error
-    first = [setup.plans, configuration] if "plans_manager" in inspect.signature(build).parameters else architecture
-    return partial(build, *first)
+        trained = shaping(Setup(PlansManager(arguments["plans"]), setup.configuration_name, arguments["dataset_json"]))
+    except (LookupError, TypeError, RuntimeError):  # Published checkpoints are often stripped of them.
+        return ""
+    return differences(trained, shaping(setup), ("trained with", "now"))
