@@ -149,6 +149,7 @@ def test_ways_to_store_a_nifti(predict, tmp_path, expected, kind, capfd):
     header.set_slope_inter(-1 if kind == "scaled" else 1, 0)
     if kind == "metres":
         header.set_zooms((0.0015, 0.0015, 0.008))
+        header.set_sform(LPS / [1000, 1000, 1000, 1])
         header.set_xyzt_units("meter")
     elif kind in ("unit sform", "no orientation"):
         header.set_sform(np.sign(LPS), code=2 * (kind == "unit sform"))

@@ -14,16 +14,20 @@ def read_channels(scans: Sequence[Scan], spec: ModelSpec) -> np.ndarray:
     """The voxels as (frame, channel, z, y, x), on the first file's grid."""
     wanted, first = len(spec.channels), scans[0]
     check_size([sum(scan.frames * scan.components for scan in scans), *first.grid.shape], "Its header claims")
+    # As in nnU-Net, a fourth axis holds channels if that is what the model lacks.
+    stacked = first.frames > 1 and sum(scan.frames * scan.components for scan in scans) == wanted
     parts = []
     for index, scan in enumerate(scans):
         try:
             turn = scan.grid.turn_onto(first.grid) if index else None
-            if scan.frames != first.frames:
+            if scan.frames != first.frames and not stacked:
                 raise DPUError(f"it has {scan.frames} frames, not {first.frames}")
         except DPUError as error:
             raise DPUError(f"Channel {_channel(index, spec)} is not on the grid of channel 0000: {error}.") from None
         voxels = scan.load() if turn is None else turn(scan.load())
-        parts.append(plain_colours(voxels, wanted - len(scans) + 1) if scan.is_colour else voxels)
+        if stacked:
+            voxels = voxels.reshape(1, -1, *voxels.shape[2:])
+        parts.append(plain_colours(voxels, wanted - len(scans) + 1) if scan.is_colour and not stacked else voxels)
     voxels = np.concatenate(parts, 1) if len(parts) > 1 else parts[0]
     if (found := voxels.shape[1]) != wanted:
         missing = f" Channel {_channel(found, spec)} is missing." if found == len(scans) < wanted else ""

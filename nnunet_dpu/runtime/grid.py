@@ -1,9 +1,10 @@
 """Where voxels lie in the patient, and turning a scan to lie as a model's training scans did."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from nnunet_dpu.errors import DPUError
 MAX_VOXELS = 2**30
 """In a scan, over all its frames and channels, before and after resampling."""
 
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0])
 _LETTERS = ("LR", "PA", "IS")
 _TIE_BREAK = np.array([[0, 3.1, 1.7], [-2.3, 0, 4.3], [0.7, -5.9, 0]]) * 1e-4
 """Settles 45° and 90° cases by anatomy, so that the order in which a file stores its axes never does."""
@@ -46,7 +48,8 @@ class Grid:
         spacing: In millimetres, or None for a picture.
         direction: A unit column an axis, in RAS coordinates; None if the file does not say.
         origin: The first voxel's position in RAS coordinates.
-        unit: The millimetres in the file's own unit, which nnU-Net's nibabel readers do not convert.
+        unit: The millimetres in the file's own unit, which some of nnU-Net's readers do not convert.
+        readings: The grid as `itk` and `nibabel` take a NIfTI header, each choosing its own way among the affines.
     """
 
     shape: tuple[int, ...]
@@ -54,12 +57,15 @@ class Grid:
     direction: np.ndarray | None = None
     origin: np.ndarray | tuple[float, ...] = (0.0, 0.0, 0.0)
     unit: float = 1.0
+    readings: Mapping[str, "Grid"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.spacing is not None and not all(0 < step < math.inf for step in self.spacing):
             raise DPUError(f"The voxel spacing is {self.spacing}. Expected positive numbers.")
         if self.direction is not None and not abs(np.linalg.det(self.direction)) > 0.1:
             raise DPUError("The header's orientation is degenerate: its axes are missing or parallel.")
+        if not all(map(math.isfinite, self.origin)):
+            raise DPUError("The header's origin is not finite.")
 
     @property
     def orientation(self) -> str | None:
@@ -71,7 +77,34 @@ class Grid:
         return letters[2] + letters[1] + letters[0]
 
     def turn_onto(self, other: "Grid") -> Turn:
-        """The turn that lays this grid's voxels on `other`'s. Raises if more than axis order and flips differ."""
+        """The turn that lays this grid's voxels on `other`'s. Raises if more than axis order and flips differ.
+
+        What SimpleITK writes for a scan whose qform and sform differ keeps only one of them, so either may match.
+        """
+        turns = []
+        try:
+            turns.append(self._turn_onto(other))
+        except DPUError as error:
+            problem = str(error)
+        if turns != [Turn()]:
+            for ours, theirs in [(self._by_itk(), other), (self, other._by_itk())]:
+                with contextlib.suppress(DPUError):
+                    turns.append(ours._turn_onto(theirs))
+        if turns:
+            return Turn() if Turn() in turns else turns[0]
+        if self._by_itk() is not self or other._by_itk() is not other:
+            problem += ". The qform and sform of one file differ, and neither fits"
+        raise DPUError(problem)
+
+    def _by_itk(self) -> "Grid":
+        """The grid as ITK takes it, which is this very one unless the header is ambiguous."""
+        grid = self.readings.get("itk", self)
+        if self.direction is None or grid.direction is None:
+            return self
+        same = np.allclose([*self.direction, self.origin], [*grid.direction, grid.origin], atol=1e-3)
+        return self if same else grid
+
+    def _turn_onto(self, other: "Grid") -> Turn:
         ours, theirs = self.direction, other.direction
         turn = Turn() if ours is None or theirs is None else closest_turn(ours, theirs)
         order, steps = list(turn.order), np.array(self.spacing or (1, 1, 1))
@@ -107,8 +140,11 @@ def direction_of(orientation: str) -> np.ndarray:
 
 
 def closest_turn(direction: np.ndarray, target: np.ndarray, pinned: tuple[int, int] | None = None) -> Turn:
-    """The turn that best aligns axes with `target`'s. `pinned` says that one axis must become a certain other."""
+    """The turn that best aligns axes with `target`'s. `pinned` says that one axis must become a certain other.
+
+    As in ITK and nibabel, the closest pair of axes is matched first, then the closest of the rest.
+    """
     cosines = (direction.T @ (target + _TIE_BREAK @ target)).tolist()
     orders = [order for order in itertools.permutations(range(3)) if pinned is None or order[pinned[1]] == pinned[0]]
-    best = max(orders, key=lambda order: sum(abs(cosines[axis][goal]) for goal, axis in enumerate(order)))
+    best = max(orders, key=lambda order: sorted(abs(cosines[axis][goal]) for goal, axis in enumerate(order))[::-1])
     return Turn(best, tuple(cosines[axis][goal] < 0 for goal, axis in enumerate(best)))

@@ -1,6 +1,7 @@
 """From a scan's voxels to the network's input: turn, crop, normalise and resample, as nnU-Net does."""
 
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.grid import Grid, Turn, check_size, closest_turn, direction_of
 from nnunet_dpu.runtime.resampling import Resize
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.runtime.strays import without_strays
 
 SCHEMES = (
     "ZScoreNormalization",
@@ -18,6 +20,8 @@ SCHEMES = (
     "RescaleTo01Normalization",
     "RGBTo01Normalization",
 )
+MAX_GROWTH, SMALL = 1000, 2**22
+"""Resampling may make a scan this many times larger, or give it this many voxels."""
 Box = tuple[slice, ...]
 logger = logging.getLogger(__name__)
 
@@ -43,8 +47,10 @@ def prepare(voxels: np.ndarray, grid: Grid, spec: ModelSpec, name: object = "The
     """Prepare one frame (channel, z, y, x), which is left unchanged. Returns None if it shows nothing."""
     turn = model_turn(grid, spec)
     voxels = _finite(turn(voxels), name)
-    if all(channel.min() == channel.max() for channel in voxels):
+    ranges = [(float(channel.min()), float(channel.max())) for channel in voxels]
+    if all(low == high for low, high in ranges):
         return None
+    voxels = without_strays(voxels, ranges, spec, name)
     inside = (voxels != 0).any(0)
     crop = bounding_box(inside)
     mask = _filled(inside[crop]) if any(channel["use_mask"] for channel in spec.channels) else None
@@ -53,9 +59,11 @@ def prepare(voxels: np.ndarray, grid: Grid, spec: ModelSpec, name: object = "The
     target = [spacing[0], *spec.spacing][-3:]
     if len(spec.patch) == 3:  # A lone slice stays one, whatever thickness its header claims.
         spacing = [new if size == 1 else old for old, new, size in zip(spacing, target, voxels.shape[1:])]
-    new_shape = [round(old / new * size) for old, new, size in zip(spacing, target, shape)]
+    new_shape = [round(min(old / new * size, 1e18)) for old, new, size in zip(spacing, target, shape)]
     remedy = f"Its spacing is {np.round(spacing, 5).tolist()}: is that in millimetres?"
     check_size([len(voxels), *new_shape], "At the model's spacing it would have", remedy)
+    if math.prod(new_shape) > max(MAX_GROWTH * math.prod(shape), SMALL):
+        raise DPUError(f"At the model's spacing it would have over {MAX_GROWTH} times as many voxels. {remedy}")
     resize = Resize((shape, new_shape), (spacing, target), **spec.image_resampling)
     channels = [resize(_normalised(values[crop], mask, **channel)) for values, channel in zip(voxels, spec.channels)]
     image = np.stack(channels) if len(channels) > 1 else channels[0][None]
@@ -71,7 +79,7 @@ def bounding_box(mask: np.ndarray) -> Box:
 
 def model_turn(grid: Grid, spec: ModelSpec) -> Turn:
     """How to turn a scan so that it lies as the training scans did. If either is unknown, as nnU-Net would."""
-    ours = theirs = np.eye(3)
+    grid, ours, theirs = _as_read(grid, spec), np.eye(3), np.eye(3)
     if grid.direction is not None and spec.orientation is not None:
         ours, theirs = grid.direction, direction_of(spec.orientation)
     flat, pinned = len(spec.patch) == 2, None
@@ -79,10 +87,16 @@ def model_turn(grid: Grid, spec: ModelSpec) -> Turn:
     if flat and grid.shape.count(1) == 1:
         pinned = (grid.shape.index(1), 0)
     elif thick is not None and trained_thick is not None:
-        # A 3D network is better served by true anatomy when the slices are plainly axial, coronal or sagittal.
-        oblique = np.abs(ours[:, thick]).max() < 0.99
+        # A 3D network is better served by true anatomy when the slices are plainly axial, coronal or sagittal,
+        # and whenever its training scans were all turned to their nearest axes.
+        oblique = np.abs(ours[:, thick]).max() < 0.99 and not spec.reorients
         pinned = (thick, trained_thick) if flat or oblique else None
     return closest_turn(ours, theirs[:, spec.transpose], pinned)
+
+
+def _as_read(grid: Grid, spec: ModelSpec) -> Grid:
+    """A reader that reorients has its own view of an ambiguous header, and the network was trained on that."""
+    return grid.readings.get(spec.reader, grid) if spec.reorients else grid
 
 
 def _thick_axis(spacing: tuple[float, ...] | list[float], factor: float) -> int | None:
@@ -94,8 +108,11 @@ def _spacing(grid: Grid, turn: Turn, spec: ModelSpec) -> list[float]:
         return [999.0, 1.0, 1.0]
     if grid.spacing is None and spec.native_spacing[1:] != [1, 1]:
         raise DPUError("It is a picture with no voxel spacing, and this model needs one. Use NIfTI, NRRD or DICOM.")
-    unit = grid.unit if spec.reader == "nibabel" else 1.0
-    return [(grid.spacing or (1.0, 1.0, 1.0))[axis] / unit for axis in turn.order]
+    spacing = [(_as_read(grid, spec).spacing or (1.0, 1.0, 1.0))[axis] for axis in turn.order]
+    # nnU-Net converts few units, so plans made from files like this one may be in its unit and not in millimetres.
+    ratio = math.log(min(spacing)) - math.log(min(spec.native_spacing))
+    unit = grid.unit if abs(ratio - math.log(grid.unit)) < abs(ratio) else 1.0
+    return [step / unit for step in spacing]
 
 
 def _finite(voxels: np.ndarray, name: object) -> np.ndarray:

@@ -1,14 +1,29 @@
 """File formats. Each reader is imported when first needed: importing one takes longer than segmenting a scan."""
 
+from importlib import import_module
 from pathlib import Path
 
 from nnunet_dpu.runtime.formats.scan import Scan
 
-MASK_ENDINGS = {
-    **{ending: ending for ending in (".nii.gz", ".nii", ".nrrd", ".mha", ".gipl", ".png", ".bmp", ".tif", ".tiff")},
-    ".nhdr": ".nrrd",
-    ".mhd": ".mha",
+_FORMATS = {  # Each extension's module, and the extension of its mask.
+    ".nii.gz": ("nifti", ".nii.gz"),
+    ".nii": ("nifti", ".nii"),
+    ".hdr": ("nifti", ".nii.gz"),
+    ".nrrd": ("nrrd", ".nrrd"),
+    ".nhdr": ("nrrd", ".nrrd"),
+    ".mha": ("metaimage", ".mha"),
+    ".mhd": ("metaimage", ".mha"),
+    ".gipl": ("gipl", ".gipl"),
+    ".mgz": ("mgh", ".mgz"),
+    ".mgh": ("mgh", ".mgh"),
+    ".png": ("picture", ".png"),
+    ".bmp": ("picture", ".bmp"),
+    ".jpg": ("picture", ".png"),
+    ".jpeg": ("picture", ".png"),
+    ".tif": ("tiff", ".tif"),
+    ".tiff": ("tiff", ".tiff"),
 }
+MASK_ENDINGS = {ending: mask for ending, (_, mask) in _FORMATS.items()}
 """The extensions that we read, and that of the mask for each."""
 
 
@@ -30,10 +45,5 @@ def is_dicom(path: Path) -> bool:
 
 def open_scan(path: Path) -> Scan:
     """Read a file's header."""
-    if ending_of(path).startswith(".nii"):
-        from nnunet_dpu.runtime.formats.nifti import open_nifti
-
-        return open_nifti(path)
-    from nnunet_dpu.runtime.formats.itk import open_itk
-
-    return open_itk(path)
+    module = _FORMATS[ending_of(path)][0]
+    return getattr(import_module(f"{__name__}.{module}"), f"open_{module}")(path)

@@ -1,8 +1,8 @@
 """What every reader returns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,8 @@ class Scan:
 
     Attributes:
         axes: 2 if the file is flat, else 3.
+        is_colour: Whether the components may hold an alpha, or copies of one grey.
+        tags: A NRRD's key/value fields, such as `Segment0_Name`.
         load: Returns (frame, component, z, y, x).
         save: Writes a mask (frame, z, y, x) with this scan's header.
     """
@@ -30,6 +32,7 @@ class Scan:
     frames: int = 1
     components: int = 1
     is_colour: bool = False
+    tags: Mapping[str, str] = field(default_factory=dict)
     load: Callable[[], np.ndarray]
     save: Callable[[np.ndarray, Path], None] = _no_file
 
@@ -38,12 +41,13 @@ class Scan:
 
     def natural(self, mask: np.ndarray) -> np.ndarray:
         """A mask (frame, z, y, x) without the axes that this scan lacks."""
-        return mask if self.frames > 1 else mask.reshape(mask.shape[-self.axes :])
+        return mask if len(mask) > 1 else mask.reshape(mask.shape[-self.axes :])
 
 
-def padded_spacing(spacing: Sequence[float]) -> tuple[float, ...]:
+def padded_spacing(spacing: Iterable[float]) -> tuple[float, ...]:
     """(z, y, x) spacing. A flat image gets nnU-Net's stand-in for its thickness."""
-    return tuple(float(step) for step in (999 * max(spacing), *spacing)[-3:])
+    steps = [float(step) for step in spacing]
+    return (999 * max(steps), *steps)[-3:]
 
 
 def scan_from_array(array: np.ndarray, spacing: Sequence[float]) -> Scan:
@@ -57,6 +61,12 @@ def scan_from_array(array: np.ndarray, spacing: Sequence[float]) -> Scan:
         components=len(array) if array.ndim > len(spacing) else 1,
         load=lambda: array.reshape(1, -1, *shape),
     )
+
+
+def check_length(found: int, claimed: int) -> None:
+    """Raise unless a file holds just the bytes of voxels that its header claims."""
+    if found != claimed:
+        raise ValueError("voxels are missing" if found < claimed else "it holds more voxels than its header says")
 
 
 @contextmanager

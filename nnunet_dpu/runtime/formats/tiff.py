@@ -1,0 +1,112 @@
+"""TIFF, through tifffile, as in nnU-Net."""
+
+import logging
+import math
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.files import read_json
+from nnunet_dpu.runtime.formats.scan import Scan, reading
+from nnunet_dpu.runtime.grid import Grid, check_size
+
+_ALPHAS = ((tifffile.EXTRASAMPLE.ASSOCALPHA,), (tifffile.EXTRASAMPLE.UNASSALPHA,))
+
+
+def open_tiff(path: Path) -> Scan:
+    """Read the layout of a file's first image, or of its pages if each was saved as an image of its own."""
+    with reading(path), tifffile.TiffFile(path) as tiff:
+        _check_whole(tiff)
+        series, page, images = tiff.series[0], tiff.series[0].keyframe, len(tiff.series)
+        axes, size = series.axes, tuple(series.shape)
+        if paged := images > 1 and all(one.shape == page.shape for one in tiff.series):
+            axes, size = "I" + axes, (images, *size)
+        check_size([*size], "Its header claims")
+        check_size([page.tiledepth, page.tilelength or 1, page.tilewidth or 1], "Its tiles claim")
+        greys = _grey_palette(page)
+    spacing = _sidecar_spacing(path)
+    plane = [axes.rindex("Y"), axes.rindex("X")] if "Y" in axes and "X" in axes else []
+    others = [axis for axis in range(len(axes)) if axis not in plane and size[axis] > 1]
+    channels = [axis for axis in others if axes[axis] in "CS" and not (spacing and others == [0])]
+    stacked = [axis for axis in others if axis not in channels]
+    if not plane or len(stacked) > 2:
+        raise DPUError(f"Its axes are {axes}, of size {size}. Expected at most time, depth and channels besides YX.")
+    stacked.sort(key=lambda axis: axes[axis] != "T")
+    frames, depth = [1, 1, *(size[axis] for axis in stacked)][-2:]
+    shape = (depth, size[plane[0]], size[plane[1]])
+    alpha = page.samplesperpixel == 2 and page.extrasamples in _ALPHAS and [axes[axis] for axis in channels] == ["S"]
+    components = 1 if alpha else math.prod(size[axis] for axis in channels)
+
+    def load() -> np.ndarray:
+        if images > 1 and not paged:
+            logging.getLogger(__name__).warning(
+                "%s holds %d images. As in nnU-Net, the first counts.", path.name, images
+            )
+        with reading(path), tifffile.TiffFile(path) as tiff:
+            parts = [one.asarray(maxworkers=1) for one in tiff.series[: images if paged else 1]]
+            voxels = (np.stack(parts) if paged else parts[0]).reshape(size)
+        voxels = voxels.astype(np.uint8) if voxels.dtype == bool else voxels if greys is None else greys[voxels]
+        order = [*channels, *stacked, *plane]
+        voxels = np.moveaxis(voxels, order, range(len(order))).reshape(-1, frames, *shape)
+        return voxels[:components].swapaxes(0, 1)
+
+    return Scan(
+        grid=Grid(shape, spacing if depth > 1 else None),
+        axes=3 if depth > 1 else 2,
+        frames=frames,
+        components=components,
+        is_colour=components > 1,
+        load=load,
+        save=_save,
+    )
+
+
+def _save(mask: np.ndarray, target: Path) -> None:
+    axes = "TZYX" if len(mask) > 1 else "ZYX" if mask.shape[1] > 1 else "YX"
+    voxels = mask.reshape(mask.shape[-len(axes) :])
+    tifffile.imwrite(target, voxels, photometric="minisblack", compression="zlib", metadata={"axes": axes})
+
+
+def _check_whole(tiff: tifffile.TiffFile) -> None:
+    """Of a damaged file, tifffile returns the pages that it finds, with zeros for the parts that it does not."""
+    file, series = tiff.filehandle, tiff.series[0]
+    file.seek(tiff.pages.next_page_offset)
+    broken_chain = struct.unpack(tiff.tiff.offsetformat, file.read(tiff.tiff.offsetsize))[0] and not tiff.is_scanimage
+    planes = series.size // series.keyframe.size
+    claimed = (tiff.imagej_metadata or {}).get("images", 0) // series.keyframe.samplesperpixel
+    if broken_chain or planes < claimed or (series.dataoffset is None and None in series.pages):
+        raise EOFError("pages are missing")
+    if (
+        tiff.is_shaped
+        and series.kind != "shaped"
+        and len(tiff.pages) == 1
+        and "truncated" in series.keyframe.description
+    ):
+        raise EOFError("pages are missing")
+    for page in [] if series.dataoffset else series.pages:
+        ends = [offset + count for offset, count in zip(page.dataoffsets, page.databytecounts)]
+        if len(ends) < math.prod(series.keyframe.chunked) or max(ends) > page.parent.filehandle.size:
+            raise EOFError("voxels are missing")
+
+
+def _grey_palette(page: Any) -> np.ndarray | None:
+    """The grey of each index, for grey saved with a palette. Other palettes only colour the data for display."""
+    palette = page.colormap if page.photometric == tifffile.PHOTOMETRIC.PALETTE and page.dtype == np.uint8 else None
+    if palette is None or (palette != palette[0]).any():
+        return None
+    return np.resize(palette[0] >> 8 if palette.max() > 255 else palette[0], 256).astype(np.uint8)
+
+
+def _sidecar_spacing(path: Path) -> tuple[float, ...] | None:
+    """nnU-Net keeps the spacing of `case_0000.tif` in `case.json`."""
+    sidecar = path.with_name(re.sub(r"_\d{4}$", "", path.stem) + ".json")
+    if not sidecar.exists():
+        return None
+    with reading(sidecar):
+        z, y, x = map(float, read_json(sidecar)["spacing"])
+    return z, y, x
