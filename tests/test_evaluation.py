@@ -16,9 +16,9 @@ from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 from scipy.ndimage import gaussian_filter
 from toys import LPS, REGIONS, cli, heart, save, toy_model
 
-from nnunet_dpu.evaluation.comparison import verdict
-from nnunet_dpu.evaluation.metrics import score_masks
-from nnunet_dpu.evaluation.statistics import estimates
+from nnunet_dpu.evaluation.comparison import judge
+from nnunet_dpu.evaluation.metrics import Score, score_masks
+from nnunet_dpu.evaluation.statistics import estimates, summarise
 
 LABELS = heart()[1]
 
@@ -133,21 +133,55 @@ def test_intervals_match_theory_and_pair_the_cases():
     assert estimates(values + 0.01, values)[-1]["ci95"] == pytest.approx([0.01, 0.01])
 
 
+def scored(dice, name="scan{}"):
+    rows = np.reshape(dice, (len(dice), -1))
+    return {
+        name.format(index): {f"organ{n}": Score(value, *[0] * 7) for n, value in enumerate(row) if not np.isnan(value)}
+        for index, row in enumerate(rows)
+    }
+
+
+def test_the_frames_of_a_cine_are_drawn_together():
+    dice = np.random.default_rng(0).normal(0.8, 0.1, 6)
+    cines = {name: found for frame in range(25) for name, found in scored(dice, f"scan{{}}[{frame}]").items()}
+    once, repeated = (summarise(scores, ["organ0"]) for scores in (scored(dice), cines))
+    assert (repeated["cases"], repeated["scans"]) == (150, 6)
+    assert repeated["mean"]["dice"]["ci95"] == pytest.approx(once["mean"]["dice"]["ci95"])
+    perfect = dict.fromkeys(cines, scored([1.0])["scan0"])
+    difference = judge(cines, perfect, ["organ0"], 5)["dice_difference"]["mean"]
+    assert np.add(difference["ci95"], 1) == pytest.approx(once["mean"]["dice"]["ci95"])
+    assert summarise(scored(dice, "cine[{}]"), ["organ0"])["mean"]["dice"]["ci95"] is None
+
+
 @pytest.mark.parametrize(
-    ("interval", "cases", "expected"),
+    ("dice", "expected", "reason"),
     [
-        ([-0.009, 0], 9, "pass"),
-        ([-0.02, 0], 9, "inconclusive"),
-        ([-0.03, -0.02], 9, "fail"),
-        ([0, 0], 2, "inconclusive"),
+        ([[0.96, 0.97]] * 5, "pass", "3.5 points at most"),
+        ([[1, 1]] * 4, "inconclusive", "needs 5 scans"),
+        ([[np.nan]] * 9, "inconclusive", "Got 0"),
+        ([0.93, 0.97] * 4, "inconclusive", "both sides"),
+        ([0.91, 0.92] * 4, "fail", "loses 8.5 points (95%"),
+        ([0.91, 0.92], "inconclusive", "Got 2"),
+        ([[0.4, 0, 0.26]], "fail", "loses 78.0 points on 1 scan, over 10 beyond the tolerance. organ1 loses 100.0"),
+        ([[0.88, *[1] * 99]] * 5, "fail", "organ0 loses 12.0"),
+        ([[0, *[1] * 99], *[[np.nan, *[1] * 99]] * 8], "inconclusive", "organ0 loses 100.0 points on 1 scan"),
     ],
 )
-def test_verdicts(interval, cases, expected):
-    assert verdict({"ci95": interval}, 1, cases) == expected
+def test_verdicts(dice, expected, reason):
+    names = [f"organ{n}" for n in range(np.size(dice[0]))]
+    found = judge(scored(dice), scored(np.array(dice) * 0 + 1), names, 5)
+    assert found["verdict"] == expected
+    assert reason in found["reason"]
+
+
+def test_an_invented_structure_fails():
+    baseline, model = (scored([[last, *[1] * 199]] * 5) for last in (np.nan, 0))
+    found = judge(model, baseline, [f"organ{n}" for n in range(200)], 1)
+    assert (found["verdict"], found["reason"][:18]) == ("fail", "organ0 loses 100.0")
 
 
 @pytest.mark.parametrize("labelled", [True, False])
-def test_report(model, tmp_path, labelled):
+def test_report(model, tmp_path, capsys, labelled):
     for seed in range(5):
         image, labels = heart(seed)
         save(tmp_path / f"scans/<b>{seed}_0000.nii.gz", image)
@@ -161,5 +195,7 @@ def test_report(model, tmp_path, labelled):
     assert "Not good enough: &lt;i&gt;.onnx" in html
     assert not re.search(r"<b>\d_?: |: <b>|<i>|<script|https?:", html)
     assert html.count("data:image/png") == 3 * (2 + labelled)
+    assert "RV loses" in facts["models"][1]["reason"]
+    assert all(facts["models"][1]["reason"] in text for text in (html, capsys.readouterr().out))
     assert facts["measure"] == ("dice" if labelled else "agreement")
     assert facts["models"][1]["dice_difference"]["structures"]["RV"]["mean"] < -0.1

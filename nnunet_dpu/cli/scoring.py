@@ -41,7 +41,7 @@ def print_summary(scores: dict[str, Any]) -> None:
         interval = " to ".join(_number(bound, 100) for bound in each["dice"]["ci95"] or ())
         rows.append([name, dice, interval, iou, _number(each["hd95"]["mean"]), nsd, str(each["misses"])])
     table(rows)
-    print(f"{scores['cases']} cases. HD95 is {scores['conventions']['hd95']}.")
+    print(f"{_counted(scores)}. HD95 is {scores['conventions']['hd95']}.")
 
 
 def print_comparison(facts: dict[str, Any], page: Path) -> None:
@@ -63,11 +63,17 @@ def print_comparison(facts: dict[str, Any], page: Path) -> None:
     print()
     table(rows)
     print(
-        f"{facts['models'][0]['scores']['cases']} cases, on {facts['hardware']}.",
+        *(f"{each['name']}: {each['verdict']}. {each['reason']}" for each in facts["models"][1:]),
+        f"{_counted(facts['models'][0]['scores'])}, on {facts['hardware']}.",
         *facts["notes"],
         f"Report: {page}",
         sep="\n",
     )
+
+
+def _counted(scores: dict[str, Any]) -> str:
+    cases, scans = scores["cases"], scores["scans"]
+    return f"{cases} case{'s' * (cases != 1)}" + f" from {scans} scan{'s' * (scans != 1)}" * (scans != cases)
 
 
 def _number(value: float | None, scale: float = 1) -> str:

@@ -1,7 +1,6 @@
 """Comparing models on the same cases: the facts behind the report."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +11,15 @@ import numpy as np
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.evaluation.folders import conventions, score_files
 from nnunet_dpu.evaluation.measurement import Measurement, measure, processor
-from nnunet_dpu.evaluation.statistics import Scores, estimates, means, summarise, table
+from nnunet_dpu.evaluation.statistics import Scores, estimates, means, scan_numbers, summarise, table
 from nnunet_dpu.evaluation.structures import Structures
+from nnunet_dpu.evaluation.verdicts import MIN_CASES, Loss, verdict
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.cases import Case
 
+__all__ = ["MIN_CASES", "Comparison", "Contender", "compare", "judge"]
+
 DICE_TOLERANCE, AGREEMENT_TOLERANCE = 1.0, 5.0
-MIN_CASES = 5
-"""With fewer, a bootstrap interval is too narrow to rest a verdict on."""
 logger = logging.getLogger(__name__)
 
 
@@ -48,6 +48,7 @@ class Comparison:
     facts: dict[str, Any]
     cases: Sequence[Case]
     masks: list[tuple[str, Mapping[str, Path]]]
+    structures: Structures
 
 
 def compare(
@@ -79,7 +80,7 @@ def compare(
         tolerance = AGREEMENT_TOLERANCE if references is None else DICE_TOLERANCE
     runs = [contender.run(cases, scratch / str(index)) for index, contender in enumerate(contenders)]
     names = list(structures.members)
-    scores = [score_files(references or runs[0].masks, run.masks, structures) for run in runs]
+    scores = [score_files(references or runs[0].masks, run.masks, structures, quiet=run is not runs[0]) for run in runs]
     models = [
         {
             "name": contender.name,
@@ -94,11 +95,7 @@ def compare(
         for contender, spec, run, scored in zip(contenders, specs, runs, scores)
     ]
     for model, scored in zip(models[1:], scores[1:]):
-        *each, overall = estimates(table(scored, names, "dice"), table(scores[0], names, "dice"))
-        model["dice_difference"] = {"mean": overall, "structures": dict(zip(names, each))}
-        # The frames of one scan are no evidence about other scans, and neither is a scan that shows nothing.
-        model["telling_cases"] = len({re.sub(r"\[\d+]$", "", name) for name, found in scored.items() if found})
-        model["verdict"] = verdict(overall, tolerance, model["telling_cases"])
+        model |= judge(scored, scores[0], names, tolerance)
     leaks = [
         f"{c.name}: validation {s.about['validation']}." for c, s in zip(contenders, specs) if "validation" in s.about
     ]
@@ -113,15 +110,25 @@ def compare(
         "models": models,
     }
     masks = [(contender.name, run.masks) for contender, run in zip(contenders, runs)]
-    return Comparison(facts, cases, [("Reference", references), *masks] if references else [*masks])
+    return Comparison(facts, cases, [("Reference", references), *masks] if references else [*masks], structures)
 
 
-def verdict(difference: Mapping[str, Any], tolerance: float, cases: int) -> str:
-    """`pass` or `fail` if the whole interval lies on one side of minus `tolerance` points; else `inconclusive`."""
-    if cases < MIN_CASES or difference["ci95"] is None:
-        return "inconclusive"
-    low, high = (100 * bound for bound in difference["ci95"])
-    return "pass" if low >= -tolerance else "fail" if high < -tolerance else "inconclusive"
+def judge(scores: Scores, baseline: Scores, names: Sequence[str], tolerance: float) -> dict[str, Any]:
+    """A model's paired differences in Dice from the baseline, and its verdict with the reason."""
+    scans, ours, theirs = scan_numbers(scores), table(scores, names, "dice"), table(baseline, names, "dice")
+    overall = estimates(ours, theirs, scans=scans)[-1]
+    # A structure that the baseline rightly finds nowhere has no Dice, but a model that invents it does lose.
+    each = estimates(ours, np.where(np.isnan(theirs).all(0), 1, theirs), scans=scans)[:-1]
+    shown = ~np.isnan(ours)  # A scan that shows nothing is no evidence.
+    telling = len(set(scans[shown.any(1)]))
+    losses = {name: Loss.of(one, len(set(scans[rows]))) for name, one, rows in zip(names, each, shown.T)}
+    outcome, reason = verdict(Loss.of(overall, telling), losses, tolerance)
+    return {
+        "dice_difference": {"mean": overall, "structures": dict(zip(names, each))},
+        "telling_cases": telling,
+        "verdict": outcome,
+        "reason": reason,
+    }
 
 
 def _case_dice(scores: Scores, names: Sequence[str]) -> dict[str, float | None]:

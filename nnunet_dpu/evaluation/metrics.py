@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 from scipy.spatial import KDTree
 
-from nnunet_dpu.errors import DPUError
+from nnunet_dpu.evaluation.segments import IGNORE, Segments, box_around, by_value, mask_in, pieces_of
 from nnunet_dpu.evaluation.structures import Structures
 
 HD95_CONVENTION = "the larger of the two directed 95th percentiles (not medpy's pooled percentile)"
@@ -44,22 +43,27 @@ def score_masks(
         structures: What to score, and the label of the reference's voxels to leave out.
         tolerance: How near two surfaces must be to agree, for the normalised surface Dice.
     """
-    steps = np.array([step for step, size in zip(spacing, reference.shape) if size > 1])
-    maps = [reference.squeeze(), prediction.squeeze()]
-    if structures is not None and structures.ignore is not None:
-        counted = maps[0] != structures.ignore
-        maps = [labels * counted for labels in maps]
-    boxes = [{label: box for label, box in enumerate(ndimage.find_objects(labels), 1) if box} for labels in maps]
-    present = sorted({*boxes[0], *boxes[1]})
-    members = {str(label): (label,) for label in present} if structures is None else structures.members
-    if unknown := set(present).difference(*members.values()):
-        raise DPUError(f"It holds the label {min(unknown)}, which is none of {dict(members)}.")
-    scores = {}
-    for name, labels in members.items():
-        if found := [side[label] for side in boxes for label in labels if label in side]:
-            box = tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*found))
-            masks = [np.logical_or.reduce([side[box] == label for label in labels]) for side in maps]
-            scores[name] = _score(masks[0], masks[1], steps, math.hypot(*(steps * maps[0].shape)), tolerance)
+    sides = [by_value(pieces_of(labels), structures) for labels in (reference, prediction)]
+    return score_segments(sides[0], sides[1], reference.shape, spacing, tolerance)
+
+
+def score_segments(
+    reference: Segments, prediction: Segments, shape: Sequence[int], spacing: Sequence[float], tolerance: float
+) -> dict[str, Score]:
+    """As `score_masks`, for structures that may overlap, in an image of that shape."""
+    flat = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    steps = np.delete(spacing, flat)
+    diagonal, scores = math.hypot(*(steps * np.delete(shape, flat))), {}
+    for name in {**reference, **prediction}:
+        if name == IGNORE:
+            continue
+        sides = reference.get(name, []), prediction.get(name, [])
+        box = box_around([*sides[0], *sides[1]])
+        masks = [mask_in(box, side) for side in sides]
+        if IGNORE in reference:
+            masks = list(masks & ~mask_in(box, reference[IGNORE]))
+        if masks[0].any() or masks[1].any():
+            scores[name] = _score(masks[0].squeeze(flat), masks[1].squeeze(flat), steps, diagonal, tolerance)
     return scores
 
 

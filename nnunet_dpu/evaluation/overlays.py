@@ -9,8 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from nnunet_dpu.evaluation.folders import read_labels
+from nnunet_dpu.evaluation.labels import Labels, read_labels
+from nnunet_dpu.evaluation.segments import flattened
+from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.preparation import bounding_box
 
 SIDE = 360
@@ -24,13 +27,15 @@ def colour(label: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 0.95))
 
 
-def overlays(case: Case, masks: Sequence[Path], frame: int = 0) -> tuple[int, list[Image.Image]]:
+def overlays(
+    case: Case, masks: Sequence[Path], frame: int = 0, structures: Structures | None = None
+) -> tuple[int, list[Image.Image]]:
     """The slice on which the last of `masks` differs most from the first, and a picture of it for each mask."""
     scan = case.open()[0]
     spacing = np.array(scan.grid.spacing or (999, 1, 1), float)
     axis = int(np.argmax(spacing + 1e9 * (np.array(scan.grid.shape) == 1)))
     image = np.moveaxis(np.nan_to_num(scan.load()[frame, 0], posinf=0, neginf=0), axis, 0)
-    labels = [np.moveaxis(read_labels(path, scan.grid)[0][frame], axis, 0) for path in masks]
+    labels = [np.moveaxis(_label_map(path, scan.grid, frame, structures), axis, 0) for path in masks]
     index = int(np.argmax((labels[0] != labels[-1]).sum((1, 2)) + (labels[0] > 0).mean((1, 2))))
     steps = np.delete(spacing, axis)
     view = _view(np.logical_or.reduce([one[index] > 0 for one in labels]), steps)
@@ -51,6 +56,13 @@ def data_uri(picture: Image.Image) -> str:
     buffer = io.BytesIO()
     picture.save(buffer, "PNG")
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _label_map(path: Path, grid: Grid, frame: int, structures: Structures | None) -> np.ndarray:
+    labels = Labels(path, structures)
+    if structures and (labels.cropped or path.is_dir()):
+        return flattened(labels.read(grid)[frame], grid.shape, structures)
+    return read_labels(path, grid)[0][frame]
 
 
 def _view(labelled: np.ndarray, steps: np.ndarray) -> tuple[slice, ...]:

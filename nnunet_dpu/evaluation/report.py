@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from nnunet_dpu.evaluation.comparison import MIN_CASES, Comparison
+from nnunet_dpu.evaluation.comparison import Comparison
 from nnunet_dpu.evaluation.overlays import colour, data_uri, overlays
 from nnunet_dpu.files import atomic, write_json
 
@@ -21,7 +21,7 @@ def write_report(comparison: Comparison, page: Path) -> None:
     )
     facts = comparison.facts
     html = environment.get_template("report.html").render(
-        facts, chart=_chart(facts["models"]), examples=_examples(comparison), colour=colour, min_cases=MIN_CASES
+        facts, chart=_chart(facts["models"]), examples=_examples(comparison), colour=colour
     )
     page.parent.mkdir(parents=True, exist_ok=True)
     write_json(page.with_suffix(".json"), facts)
@@ -34,11 +34,12 @@ def _examples(comparison: Comparison) -> list[dict[str, Any]]:
     dice = comparison.facts["models"][-1]["case_dice"]
     ranked = sorted((name for name in dice if dice[name] is not None), key=dice.get)
     cases = {case.name: case for case in comparison.cases}
+    structures = comparison.structures
     examples: dict[str, dict[str, Any]] = {}
     for rank, place in [("Worst", 0), ("Median", len(ranked) // 2), ("Best", -1)] if ranked else []:
         name = ranked[place]
         case, _, frame = (name, "", "0") if name in cases else name[:-1].rpartition("[")
-        index, pictures = overlays(cases[case], [files[case] for _, files in comparison.masks], int(frame))
+        index, pictures = overlays(cases[case], [files[case] for _, files in comparison.masks], int(frame), structures)
         scores = [None, *(model["case_dice"][name] for model in comparison.facts["models"])][-len(pictures) :]
         panels = [
             (title, score, data_uri(picture)) for (title, _), score, picture in zip(comparison.masks, scores, pictures)

@@ -1,6 +1,7 @@
-"""Means over cases, with bootstrap confidence intervals."""
+"""Means over cases, with confidence intervals from a bootstrap over scans."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,12 @@ Scores = Mapping[str, Mapping[str, Score]]
 
 METRICS = ("dice", "iou", "hd95", "nsd", "volume_error")
 RESAMPLES = 2000
+
+
+def scan_numbers(cases: Iterable[str]) -> np.ndarray:
+    """Each case's scan, counted from 0. The frames `name[0]`, `name[1]` and so on are of one scan."""
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(re.sub(r"\[\d+]$", "", case), len(numbers)) for case in cases], int)
 
 
 def table(scores: Scores, names: Sequence[str], metric: str) -> np.ndarray:
@@ -34,20 +41,29 @@ def means(values: np.ndarray, counts: np.ndarray | None = None) -> np.ndarray:
     return np.concatenate([each, overall], -1)
 
 
-def estimates(values: np.ndarray, baseline: np.ndarray | None = None) -> list[dict[str, Any]]:
-    """`means`, less those of `baseline` on the same cases, each with its 95% interval. None where undefined."""
+def estimates(
+    values: np.ndarray, baseline: np.ndarray | None = None, *, scans: np.ndarray | None = None
+) -> list[dict[str, Any]]:
+    """`means`, less those of `baseline` on the same cases, each with its 95% interval. None where undefined.
+
+    Args:
+        values: From `table`.
+        baseline: Likewise.
+        scans: From `scan_numbers`. The frames of a scan are alike, so they are drawn together. By default, each case
+            is a scan.
+    """
 
     def statistic(counts: np.ndarray | None) -> np.ndarray:
         return means(values, counts) - (0 if baseline is None else means(baseline, counts))
 
-    rng, cases = np.random.default_rng(0), len(values)
-    draws = np.concatenate(
-        [statistic(rng.multinomial(cases, np.full(cases, 1 / cases), RESAMPLES // 20).astype(float)) for _ in range(20)]
-    )
+    scans = np.arange(len(values)) if scans is None else scans
+    rng, count = np.random.default_rng(0), int(scans.max()) + 1
+    picks = (rng.multinomial(count, np.full(count, 1 / count), RESAMPLES // 20) for _ in range(20))
+    draws = np.concatenate([statistic(counts[:, scans].astype(float)) for counts in picks])
     results = []
     for mean, column in zip(statistic(None), draws.T):
         known = not np.isnan(mean)
-        interval = np.nanpercentile(column, [2.5, 97.5]).tolist() if known and cases > 1 else None
+        interval = np.nanpercentile(column, [2.5, 97.5]).tolist() if known and count > 1 else None
         results.append({"mean": float(mean) if known else None, "ci95": interval})
     return results
 
@@ -55,10 +71,16 @@ def estimates(values: np.ndarray, baseline: np.ndarray | None = None) -> list[di
 def summarise(scores: Scores, names: Sequence[str]) -> dict[str, Any]:
     """Every metric for each structure and for their mean, with the counts of cases and misses."""
     columns: list[dict[str, Any]] = [{} for _ in range(len(names) + 1)]
+    scans = scan_numbers(scores)
     for metric in METRICS:
-        for column, estimate in zip(columns, estimates(table(scores, names, metric))):
+        for column, estimate in zip(columns, estimates(table(scores, names, metric), scans=scans)):
             column[metric] = estimate
     missed = table(scores, names, "miss")
     for column, flags in zip(columns, [*missed.T, missed]):
         column |= {"scored": int((~np.isnan(flags)).sum()), "misses": int(np.nansum(flags))}
-    return {"cases": len(scores), "mean": columns[-1], "structures": dict(zip(names, columns))}
+    return {
+        "cases": len(scores),
+        "scans": len(set(scans)),
+        "mean": columns[-1],
+        "structures": dict(zip(names, columns)),
+    }

@@ -1,7 +1,10 @@
 """The classes or regions that are scored."""
 
+import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,14 @@ class Structures:
 
     members: Mapping[str, tuple[int, ...]]
     ignore: int | None = None
+
+    def called(self, name: str) -> str | None:
+        """The structure, or `ignore`, that a segment or file is named after: `Left kidney` is `left_kidney`."""
+        return name if name in self.members else self._by_plain_name.get(_plain(name))
+
+    @cached_property
+    def _by_plain_name(self) -> dict[str, str]:
+        return {_plain(name): name for name in [*self.members, *["ignore"] * (self.ignore is not None)]}
 
     @classmethod
     def from_labels(cls, labels: Mapping[str, Any]) -> "Structures":
@@ -34,3 +45,7 @@ class Structures:
             return cls.from_labels(labels)
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise DPUError(f'{dataset_json} needs "labels" such as {{"background": 0, "liver": 1}}.') from error
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
