@@ -1,6 +1,7 @@
 """The entry point."""
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from nnunet_dpu.errors import DPUError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. Returns 0, 1 if it failed, or 3 if `report --check` did not pass."""
+    """Run a command. Returns 0, 1 if it failed, 3 if `report --check` did not pass, or 130 after Ctrl-C."""
     options = build_parser().parse_args(arguments)
     handler, logger = logging.StreamHandler(), logging.getLogger("nnunet_dpu")
     logger.addHandler(handler)
@@ -25,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             file=sys.stderr,
         )
     except KeyboardInterrupt:
+        if arguments is None and options.command == "predict":
+            os._exit(130)  # Python would wait for the threads, and one pass of a network cannot be interrupted.
         return 130
     finally:
         logger.removeHandler(handler)

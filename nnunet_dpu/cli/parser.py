@@ -69,7 +69,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command(predicting.predict)
     add("-m", "--model", type=Path, required=True, help="an exported .onnx file")
-    add("-i", "--input", type=Path, required=True, help="a scan, or a folder of scans or DICOM series")
+    add("-i", "--input", type=Path, required=True, help="a scan, a DICOMDIR, or a folder with scans or DICOM below it")
     add("-o", "--output", type=Path, required=True, help="the folder for the masks")
     add("--mirror", action="store_true", help="average over mirrored inputs, as nnU-Net does; 4 to 8 times slower")
     add("--sliding-window", action="store_true", help="use nnU-Net's windows even for a student, which needs none")

@@ -4,6 +4,7 @@ import os
 import sys
 from argparse import Namespace
 from collections import Counter
+from contextlib import closing
 
 from nnunet_dpu.cli import printing
 from nnunet_dpu.errors import DPUError
@@ -26,7 +27,9 @@ def predict(options: Namespace) -> int:
         mirror=options.mirror,
         sliding_window=options.sliding_window,
     )
-    cases = find_cases(options.input, len(segmenter.spec.channels))
+    spec = segmenter.spec
+    pictures = spec.reader == "pixels"
+    cases = find_cases(options.input, len(spec.channels), output=options.output, pictures=pictures)
     batch.refuse_replacing(cases, options.output)
     if options.output.resolve() == options.input.resolve():
         raise DPUError("The next run would take the masks for scans. Choose an output folder other than the input.")
@@ -35,13 +38,17 @@ def predict(options: Namespace) -> int:
         cases = [
             case for case in cases if not batch.is_finished(case, options.output, probabilities=options.probabilities)
         ]
+    if options.output.resolve().is_relative_to(options.input.resolve()):
+        batch.claim_inner_folder(cases, options.output)
     failed, seconds = 0, Counter[str]()
-    outcomes = batch.segment_cases(segmenter, cases, options.output, probabilities=options.probabilities)
-    for outcome in printing.progress(outcomes, len(cases)):
-        seconds.update(outcome.seconds)
-        if outcome.error:
-            failed += 1
-            print(f"\rFailed: {outcome.error}", file=sys.stderr)
+    with closing(
+        batch.segment_cases(segmenter, cases, options.output, probabilities=options.probabilities)
+    ) as outcomes:
+        for outcome in printing.progress(outcomes, len(cases)):
+            seconds.update(outcome.seconds)
+            if outcome.error:
+                failed += 1
+                print(f"\rFailed: {outcome.error}", file=sys.stderr)
     print(f"Wrote {len(cases) - failed} of {len(cases)} masks to {options.output}.")
     if options.timing:
         printing.table(

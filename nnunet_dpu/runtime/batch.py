@@ -1,7 +1,8 @@
 """Segmenting many cases into a folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.listing import MASKS_MARK
 from nnunet_dpu.runtime.segmenter import Segmenter
 from nnunet_dpu.runtime.stopwatch import Stopwatch
 
@@ -28,12 +30,26 @@ def mask_path(case: Case, folder: Path) -> Path:
 
 def refuse_replacing(cases: Sequence[Case], folder: Path) -> None:
     """Stop if any mask would be written over any input."""
-    inputs = {file.resolve() for case in cases for file in case.files}
+    inputs = {file.resolve() for case in cases if not case.volume for file in case.files}
     for case in cases:
         if (output := mask_path(case, folder)).exists():
             case.check_output(output)
             if output.resolve() in inputs:
                 raise DPUError(f"The mask {output} would replace a scan. Choose another output folder.")
+
+
+def claim_inner_folder(cases: Sequence[Case], folder: Path) -> None:
+    """For an output folder inside the input: mark it if it is new, and replace nothing in it unless it is marked."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
+        (folder / MASKS_MARK).touch()
+    elif not (folder / MASKS_MARK).exists():
+        for case in cases:
+            if (output := mask_path(case, folder)).exists():
+                raise DPUError(
+                    f"The mask {output} would replace a file in the input folder, which may be a scan. "
+                    "Choose a new output folder, or add --skip-finished."
+                )
 
 
 def is_finished(case: Case, folder: Path, *, probabilities: bool) -> bool:
@@ -43,9 +59,12 @@ def is_finished(case: Case, folder: Path, *, probabilities: bool) -> bool:
 
 def segment_cases(
     segmenter: Segmenter, cases: Sequence[Case], folder: Path, *, probabilities: bool = False
-) -> Iterator[Outcome]:
-    """Segment one case a thread, and yield their outcomes in order. A case that fails does not stop the others."""
-    side_by_side = len(cases) >= segmenter.threads > 1
+) -> Generator[Outcome, None, None]:
+    """Segment one case a thread, and yield their outcomes in order. A case that fails does not stop the others.
+
+    If it is interrupted or closed, it returns at once. Cases under way run on in their threads, but write nothing.
+    """
+    side_by_side, writer = len(cases) >= segmenter.threads > 1, _Writer()
 
     def segment(case: Case) -> Outcome:
         watch = Stopwatch()
@@ -58,14 +77,48 @@ def segment_cases(
                 )
                 with watch("write"):
                     if (chances := result.probabilities) is not None:
-                        with atomic(folder / f"{case.name}.npz") as partial:
+                        with writer.file(folder / f"{case.name}.npz") as partial:
                             np.savez_compressed(partial, probabilities=chances[0] if len(chances) == 1 else chances)
-                    with atomic(mask_path(case, folder)) as partial:
+                    with writer.file(mask_path(case, folder)) as partial:
                         scans[0].save(result.mask, partial)
         except DPUError as error:
             return Outcome(str(error), watch.seconds)
         return Outcome(None, watch.seconds)
 
     folder.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(segmenter.threads if side_by_side else 1) as pool:
+    pool = ThreadPoolExecutor(segmenter.threads if side_by_side else 1)
+    try:
         yield from pool.map(segment, cases)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        writer.stop()
+
+
+class _Writer:
+    """Writes files atomically, and can remove those that other threads have not finished."""
+
+    def __init__(self) -> None:
+        self._unfinished: set[Path] = set()
+        self._stopped = False
+
+    @contextmanager
+    def file(self, path: Path) -> Iterator[Path]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as partial:
+            self._unfinished.add(partial)
+            try:
+                self._check()
+                yield partial
+                self._check()
+            finally:
+                self._unfinished.discard(partial)
+
+    def stop(self) -> None:
+        self._stopped = True
+        for partial in self._unfinished.copy():
+            with suppress(OSError):
+                partial.unlink()
+
+    def _check(self) -> None:
+        if self._stopped:
+            raise DPUError("Stopped.")

@@ -1,0 +1,97 @@
+"""A case's slices as a scan. Masks are NIfTI, and take nothing from them but geometry and frame times."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from highdicom.spatial import create_affine_matrix_from_attributes
+
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.runtime.formats.dicom.headers import Series, Slice
+from nnunet_dpu.runtime.formats.dicom.ordering import depths, even_step, grouped
+from nnunet_dpu.runtime.formats.dicom.pixels import read_pixels
+from nnunet_dpu.runtime.formats.nifti import header_for, save_nifti
+from nnunet_dpu.runtime.formats.scan import Scan, reading
+from nnunet_dpu.runtime.grid import Grid, check_size
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """Where a scan's voxels are, in its files and in the patient.
+
+    Attributes:
+        series: Those that it is made from.
+        sources: For each (frame, z), an index into `files` and that of a frame in the file.
+        affine: From (x, y, z) to RAS.
+        seconds: The time of each frame.
+    """
+
+    series: Sequence[Series]
+    files: Sequence[Path]
+    sources: np.ndarray
+    size: tuple[int, ...]
+    affine: np.ndarray
+    seconds: np.ndarray
+
+    @classmethod
+    def of(cls, positions: Sequence[Sequence[Slice]]) -> "Volume":
+        """From slices by position and time. Raises unless they lie on a regular grid."""
+        slices = [one for images in positions for one in images]
+        files = {path: index for index, path in enumerate(dict.fromkeys(one.path for one in slices))}
+        sources = np.array([[(files[one.path], one.frame) for one in images] for images in positions], np.int32)
+        with reading(slices[0].path):
+            affine = np.diag([-1, -1, 1, 1]) @ _affine([images[0] for images in positions])
+        series = sorted({one.series for one in slices})
+        return cls(series, list(files), sources.swapaxes(0, 1), slices[0].plane.size, affine, _seconds(positions))
+
+    def open(self) -> Scan:
+        """As a scan. No file is read until it is loaded."""
+        frames, shape = len(self.sources), (self.sources.shape[1], *self.size)
+        columns = self.affine[:3, 2::-1]
+        spacing = np.linalg.norm(columns, axis=0)
+        grid = Grid(shape, tuple(spacing.tolist()), columns / spacing, self.affine[:3, 3])
+        check_size([frames, *shape], "Its headers claim")
+        with reading(self.files[0]):
+            header = header_for((*shape[::-1], frames)[: 4 if frames > 1 else 3], self.affine)
+        if (span := self.seconds[-1] - self.seconds[0]) > 0:
+            header["pixdim"][4], header["toffset"] = span / (frames - 1), self.seconds[0]
+            header.set_xyzt_units("mm", "sec")
+        return Scan(grid=grid, frames=frames, load=self._load, save=partial(save_nifti, header))
+
+    def _load(self) -> np.ndarray:
+        sources = self.sources.reshape(-1, 2)
+        voxels = np.empty((len(sources), *self.size), np.float32)
+        for places in grouped(range(len(sources)), lambda place: sources[place, 0]):
+            path = self.files[sources[places[0], 0]]
+            with reading(path):
+                voxels[places] = read_pixels(path, sources[places, 1].tolist())
+        if np.isnan(voxels.min()):
+            np.copyto(voxels, np.fmin.reduce(voxels, None, initial=0), where=np.isnan(voxels))
+        return voxels.reshape(len(self.sources), 1, -1, *self.size)
+
+
+def _affine(stack: Sequence[Slice]) -> np.ndarray:
+    """From (x, y, z) to DICOM's coordinates."""
+    first, along = stack[0], depths(stack)
+    if (step := even_step(stack) if len(stack) > 1 else abs(first.thickness)) is not None:
+        affine = create_affine_matrix_from_attributes(
+            first.position, first.plane.orientation, first.plane.spacing, step
+        )
+        offsets = np.array([one.position for one in stack]) - first.position
+        indices = np.linalg.solve(affine[:3, :3], offsets.T)
+        if np.abs(indices[:2]).max() > 0.5:
+            tilt = np.degrees(np.arctan2(np.linalg.norm(affine[:3, :2] @ indices[:2], axis=0).max(), np.ptp(along)))
+            raise DPUError(f"Its slices are stacked with a tilt of {tilt:.1f}°. Resample it to a regular grid first.")
+        if np.abs(indices[2] - np.arange(len(stack))).max() < 0.5:
+            return affine
+    gaps = np.diff(along)
+    raise DPUError(f"It has a gap: slices are {gaps.min():.2f} to {gaps.max():.2f} mm apart. Is a file missing?")
+
+
+def _seconds(positions: Sequence[Sequence[Slice]]) -> np.ndarray:
+    """Since the R wave, or else since the first frame. The median over slices, since the heart rate varies."""
+    triggers = np.median([[one.phase[-1] for one in images] for images in positions], 0) / 1000
+    clock = np.median([[one.acquired[0] - images[0].acquired[0] for one in images] for images in positions], 0)
+    return triggers if (np.diff(triggers) > 0).all() else clock
