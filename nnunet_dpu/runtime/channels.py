@@ -10,6 +10,19 @@ from nnunet_dpu.runtime.grid import check_size
 from nnunet_dpu.runtime.spec import ModelSpec
 
 
+def as_model_takes(scans: Sequence[Scan], spec: ModelSpec) -> list[Scan]:
+    """Settle whether a TIFF's first axis holds slices or channels. nnU-Net's two readers of TIFF differ on that."""
+
+    def settled(scan: Scan) -> Scan:
+        if (other := scan.alternative) is None:
+            return scan
+        if spec.reader == "pixels":
+            return other if other.components == len(spec.channels) - len(scans) + 1 > 1 else scan
+        return other if other.axes == 3 else scan
+
+    return [settled(scan) for scan in scans]
+
+
 def read_channels(scans: Sequence[Scan], spec: ModelSpec) -> np.ndarray:
     """The voxels as (frame, channel, z, y, x), on the first file's grid."""
     wanted, first = len(spec.channels), scans[0]

@@ -103,16 +103,24 @@ def _thick_axis(spacing: tuple[float, ...] | list[float], factor: float) -> int 
     return int(np.argmax(spacing)) if max(spacing) > factor * sorted(spacing)[1] else None
 
 
+def plans_spacing(grid: Grid, spec: ModelSpec) -> list[float]:
+    """The spacing along the scan's own axes, in the unit of the model's plans.
+
+    nnU-Net converts few units, so plans made from files like this one are in its unit and not in millimetres. The
+    spacing that is nearer to the training scans' counts.
+    """
+    spacing = _as_read(grid, spec).spacing or (1.0, 1.0, 1.0)
+    ratio = math.log(min(spacing)) - math.log(min(spec.native_spacing))
+    unit = grid.unit if abs(ratio - math.log(grid.unit)) < abs(ratio) else 1.0
+    return [step / unit for step in spacing]
+
+
 def _spacing(grid: Grid, turn: Turn, spec: ModelSpec) -> list[float]:
     if spec.reader == "pixels":
         return [999.0, 1.0, 1.0]
     if grid.spacing is None and spec.native_spacing[1:] != [1, 1]:
         raise DPUError("It is a picture with no voxel spacing, and this model needs one. Use NIfTI, NRRD or DICOM.")
-    spacing = [(_as_read(grid, spec).spacing or (1.0, 1.0, 1.0))[axis] for axis in turn.order]
-    # nnU-Net converts few units, so plans made from files like this one may be in its unit and not in millimetres.
-    ratio = math.log(min(spacing)) - math.log(min(spec.native_spacing))
-    unit = grid.unit if abs(ratio - math.log(grid.unit)) < abs(ratio) else 1.0
-    return [step / unit for step in spacing]
+    return [plans_spacing(grid, spec)[axis] for axis in turn.order]
 
 
 def _finite(voxels: np.ndarray, name: object) -> np.ndarray:

@@ -42,9 +42,9 @@ def nifti_grid(header: Header) -> tuple[Grid, str | None]:
 
     best, readings = qform if sform is None else sform, {}
     with contextlib.suppress(DPUError):  # The form that we do not use may be nonsense.
-        # nibabel makes a new header, with the affine's spacing, for any scan that it has to turn.
+        # When nibabel has to turn a scan with no qform, it replaces pixdim with the sform's spacing.
         nibabel = grid(np.column_stack([_LAS, np.zeros(3)]) if best is None else best, steps)
-        turned = doubt is not None and nibabel.orientation != "RAS"
+        turned = doubt is not None and qform is None and nibabel.orientation != "RAS"
         readings["nibabel"] = grid(best, lengths) if turned else nibabel
         flips = [*np.where(pixdim < 0, -1, 1), 1]
         readings["itk"] = grid(_itk_form(qform, sform, int(header.fields["sform_code"])) * flips, steps)

@@ -19,12 +19,16 @@ _MILLIMETRES = {
     r"[uµμ\ufffd]m|microns?|micromet(er|re)s?": 1e-3,
     r"nm|nanomet(er|re)s?": 1e-6,
 }
+_LONGEST_FIELD = 800
+"""ITK crashes when it quotes a longer one in an error. Comments and key/value fields may have any length."""
 
 
 def open_nrrd(path: Path) -> Scan:
     """Read a header. A list axis holds components, unless the file is one of Slicer's sequences."""
     with reading(path):
         lines, start = header_lines(path, b"")
+        if any(len(line) > _LONGEST_FIELD and not re.match(r"#|(?:(?!: ).){1,200}:=", line) for line in lines):
+            raise ValueError(f"a field of its header has over {_LONGEST_FIELD} characters")
         entries = [match.groups() for line in lines if (match := re.fullmatch(r"([^#].*?):([= ])(.*)", line))]
         fields = {key.lower().replace(" ", ""): value.strip() for key, mark, value in entries if mark == " "}
         tags = {key: value for key, mark, value in entries if mark == "="}

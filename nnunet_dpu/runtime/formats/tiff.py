@@ -4,6 +4,8 @@ import logging
 import math
 import re
 import struct
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,31 +31,51 @@ def open_tiff(path: Path) -> Scan:
         check_size([*size], "Its header claims")
         check_size([page.tiledepth, page.tilelength or 1, page.tilewidth or 1], "Its tiles claim")
         greys = _grey_palette(page)
-    spacing = _sidecar_spacing(path)
-    plane = [axes.rindex("Y"), axes.rindex("X")] if "Y" in axes and "X" in axes else []
-    others = [axis for axis in range(len(axes)) if axis not in plane and size[axis] > 1]
-    channels = [axis for axis in others if axes[axis] in "CS" and not (spacing and others == [0])]
-    stacked = [axis for axis in others if axis not in channels]
-    if not plane or len(stacked) > 2:
-        raise DPUError(f"Its axes are {axes}, of size {size}. Expected at most time, depth and channels besides YX.")
-    stacked.sort(key=lambda axis: axes[axis] != "T")
-    frames, depth = [1, 1, *(size[axis] for axis in stacked)][-2:]
-    shape = (depth, size[plane[0]], size[plane[1]])
-    alpha = page.samplesperpixel == 2 and page.extrasamples in _ALPHAS and [axes[axis] for axis in channels] == ["S"]
-    components = 1 if alpha else math.prod(size[axis] for axis in channels)
+        alpha = page.samplesperpixel == 2 and page.extrasamples in _ALPHAS
+    if images > 1 and not paged:
+        logging.getLogger(__name__).warning("%s holds %d images. As in nnU-Net, the first counts.", path.name, images)
 
-    def load() -> np.ndarray:
-        if images > 1 and not paged:
-            logging.getLogger(__name__).warning(
-                "%s holds %d images. As in nnU-Net, the first counts.", path.name, images
-            )
+    def read() -> np.ndarray:
         with reading(path), tifffile.TiffFile(path) as tiff:
             parts = [one.asarray(maxworkers=1) for one in tiff.series[: images if paged else 1]]
             voxels = (np.stack(parts) if paged else parts[0]).reshape(size)
-        voxels = voxels.astype(np.uint8) if voxels.dtype == bool else voxels if greys is None else greys[voxels]
+            return voxels.astype(np.uint8) if voxels.dtype == bool else voxels if greys is None else greys[voxels]
+
+    spacing = _sidecar_spacing(path)
+    scan = _laid_out(read, size, axes, spacing, alpha=alpha)
+    if len(size) != 3 or alpha:
+        return scan
+    # tifffile labels a plain volume's first axis as ImageJ's channels, and any axis of 3 or 4 as colours.
+    stack = _laid_out(read, size, "ZYX", spacing)
+    if spacing or axes == "CYX":
+        scan = stack
+    if axes.endswith("YX"):
+        return replace(scan, alternative=stack if scan.axes == 2 else _laid_out(read, size, "CYX", None))
+    return scan
+
+
+def _laid_out(
+    read: Callable[[], np.ndarray],
+    size: tuple[int, ...],
+    axes: str,
+    spacing: tuple[float, ...] | None,
+    *,
+    alpha: bool = False,
+) -> Scan:
+    """The scan of an array with tifffile's letters for its `axes`. With `alpha`, the second sample is dropped."""
+    plane = [axes.rfind("Y"), axes.rfind("X")]
+    others = [axis for axis in range(len(axes)) if axis not in plane and size[axis] > 1]
+    channels = [axis for axis in others if axes[axis] in "CS"]
+    stacked = sorted((axis for axis in others if axis not in channels), key=lambda axis: axes[axis] != "T")
+    if -1 in plane or len(stacked) > 2:
+        raise DPUError(f"Its axes are {axes}, of size {size}. Expected at most time, depth and channels besides YX.")
+    frames, depth = [1, 1, *(size[axis] for axis in stacked)][-2:]
+    shape, step = (depth, size[plane[0]], size[plane[1]]), 2 if alpha else 1
+    components = math.prod(size[axis] for axis in channels) // step
+
+    def load() -> np.ndarray:
         order = [*channels, *stacked, *plane]
-        voxels = np.moveaxis(voxels, order, range(len(order))).reshape(-1, frames, *shape)
-        return voxels[:components].swapaxes(0, 1)
+        return np.moveaxis(read(), order, range(len(order))).reshape(-1, frames, *shape)[::step].swapaxes(0, 1)
 
     return Scan(
         grid=Grid(shape, spacing if depth > 1 else None),
