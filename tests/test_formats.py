@@ -1,6 +1,5 @@
 """File formats, and the ways to store voxels in them."""
 
-
 import imagecodecs
 import nibabel
 import numpy as np

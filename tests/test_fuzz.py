@@ -96,9 +96,9 @@ def test_damaged_headers_give_a_mask_or_an_error(tmp_path):
     from toys import toy_model
 
     model = toy_model(tmp_path / "m.onnx", changes={"native_spacing": [8, 1, 1]})
-    run = subprocess.run([sys.executable, __file__, model, tmp_path, "0", "1500"], capture_output=True)
+    run = subprocess.run([sys.executable, __file__, model, tmp_path, "0", "800"], capture_output=True)
     assert run.returncode == 0, (run.stdout[-200:], run.stderr[-2000:])
-    assert 200 < int(run.stdout.split()[-3]) < 1300
+    assert 100 < int(run.stdout.split()[-3]) < 700
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Orientation, spacing and units."""
 
-
 import nibabel
 import numpy as np
 import pytest
