@@ -12,7 +12,6 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.export.exporter import export_model
-from nnunet_dpu.export.samples import Samples
 from nnunet_dpu.files import read_json
 from nnunet_dpu.trained.model import Setup, TrainedModel
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
@@ -21,7 +20,7 @@ from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
 def write_student(setup: Setup, path: Path) -> None:
     network = DPUNet(nnUNetTrainerDPUFast.plan(setup)[1], 1, len(setup.heads)).eval().requires_grad_(False)
     model = TrainedModel(setup, {"0": network}, "untrained", (0, 1, 2), leaked=False)
-    export_model(model, path, Samples(), precision="fp32", orientation="RAS")
+    export_model(model, path, precision="fp32", orientation="RAS")
 
 
 def as_ct(setup: Setup) -> Setup:

@@ -8,12 +8,14 @@ import onnx
 import pytest
 import torch
 from nnunetv2.inference.sliding_window_prediction import compute_gaussian
-from toys import CLASSES, PICTURES, REGIONS, cli, make_setup, read, stock_predictor
+from torch.utils.flop_counter import FlopCounterMode
+from toys import CLASSES, PICTURES, REGIONS, cli, make_setup, read, stock_predictor, toy_spec
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.export import exporter
+from nnunet_dpu.evaluation.metrics import Score
+from nnunet_dpu.export import held_out
 from nnunet_dpu.export.description import describe
-from nnunet_dpu.export.graph import Ensemble, check_against_torch
+from nnunet_dpu.export.graph import Ensemble, affordable_patch, check_against_torch, cost
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.trained.location import locate
 from nnunet_dpu.trained.model import TrainedModel
@@ -103,13 +105,16 @@ def test_folding_matches_batch_norm_and_follows_each_load(workspace):
 
 
 def test_int8_is_chosen_only_when_shown_safe(workspace, tmp_path, monkeypatch):
-    folder, model = workspace().teacher(), tmp_path / "m.onnx"
+    space, model = workspace(), tmp_path / "m.onnx"
+    folder = Path(space.train("DPUFast").output_folder_base)
 
-    def about():
+    def about(folder=folder):
         assert cli("export", folder, "-o", model) == 0
         return Segmenter(model).spec.about
 
-    monkeypatch.setattr(exporter, "MAX_DICE_SHIFT", 5)
+    for limit in ("MEAN", "STRUCTURE", "CASE", "STRUCTURE_IN_CASE"):
+        monkeypatch.setattr(held_out, f"INT8_{limit}", 100)
+    assert about(space.teacher())["precision"] == "fp32"
     assert about()["precision"] == "int8"
     weights = [
         onnx.numpy_helper.to_array(t)
@@ -117,14 +122,50 @@ def test_int8_is_chosen_only_when_shown_safe(workspace, tmp_path, monkeypatch):
         if t.data_type == onnx.TensorProto.INT8
     ]
     assert 2 * 255 * max(np.abs(w.astype(int)).max() for w in weights) < 2**15  # No saturation without VNNI.
-    monkeypatch.setattr(exporter, "MAX_DICE_SHIFT", 0)
+    monkeypatch.setattr(held_out, "INT8_CASE", -100)
     assert "the limit is" in about()["precision_reason"]
     monkeypatch.delenv("nnUNet_raw")
     assert "no labelled cases" in about()["precision_reason"]
     network = TrainedModel.load(locate(folder)).networks["0"]
-    network.decoder.seg_layers[-1].bias += 1
+    for parameter in network.decoder.seg_layers.parameters():
+        parameter += 1
     with pytest.raises(DPUError, match="differs from torch"):
         check_against_torch(model.read_bytes(), Ensemble([network]), Segmenter(model).spec)
+
+
+@pytest.mark.parametrize(
+    ("cases", "structures", "points", "reason"),
+    [
+        (slice(None), slice(None), 0.05, None),
+        (slice(None), slice(None), 0.2, "in the mean"),
+        (slice(None), slice(7, 8), 3, "on s7, and"),
+        (slice(3, 4), slice(None), 2, "points in one case"),
+        (slice(3, 4), slice(7, 8), 10, "on s7 in one case"),
+    ],
+)
+def test_int8_is_judged_by_structure_and_by_case(cases, structures, points, reason):
+    def scores(dice):
+        blank = Score(*[0] * len(Score._fields))
+        return {f"c{i}": {n: blank._replace(dice=d) for n, d in zip(names, row)} for i, row in enumerate(dice)}
+
+    names, before = [f"s{index}" for index in range(100)], np.full((40, 100), 0.9)
+    after = before.copy()
+    after[cases, structures] -= points / 100
+    safe, why = held_out.judge_int8(scores(before), scores(after), names)
+    assert safe == (reason is None)
+    assert (reason or "moves Dice by -0.05") in why
+    assert not held_out.judge_int8(scores(before), scores(before), [*names, "never seen"])[0]
+
+
+def test_many_classes_get_smaller_passes_and_the_same_cost():
+    spec = toy_spec(make_setup(dimensions=3), patch=[112, 112, 128], stride=[16] * 3, head_labels=list(range(118)))
+    assert affordable_patch(spec) == [48, 48, 48]
+    spec = toy_spec(make_setup(), stride=[8, 8])
+    assert affordable_patch(spec) == spec.patch
+    network = Ensemble([torch.nn.Conv2d(1, 4, 3, stride=2, padding=1)])
+    with FlopCounterMode(display=False) as counter:
+        network(torch.zeros(1, 1, *spec.patch))
+    assert cost(network, spec)["macs"] == counter.get_total_flops() // 2
 
 
 @pytest.mark.parametrize(

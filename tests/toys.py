@@ -20,7 +20,7 @@ from nnunet_dpu.files import write_json
 from nnunet_dpu.runtime.cases import find_cases
 from nnunet_dpu.trained.model import Setup, TrainedModel
 from nnunet_dpu.trainers import variants
-from nnunet_dpu.workflows.preprocessing import Store
+from nnunet_dpu.workflows.preprocessing import PreprocessedCases
 
 CPU = torch.device("cpu")
 DATASET = "Dataset001_Toy"
@@ -194,7 +194,7 @@ class Workspace:
                     save(file, voxels)
         self.cases = find_cases(self.raw / "imagesTr", len(self.setup.channels))
         labels = {name: self.raw / "labelsTr" / f"{name}{ending}" for name in names}
-        Store(root / "preprocessed", self.setup).add_labelled(self.cases, labels, self.raw)
+        PreprocessedCases(root / "preprocessed", self.setup).add_labelled(self.cases, labels, self.raw)
         splits = [{"train": names[2:], "val": names[:2]}, {"train": names[:4], "val": names[4:]}]
         for name, content in {
             "dataset": self.setup.dataset,

@@ -35,14 +35,23 @@ def distill(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     """Write any trained nnU-Net v2 model as one ONNX file."""
     from nnunet_dpu.export.exporter import export_model
-    from nnunet_dpu.export.samples import find_samples, raw_dataset
+    from nnunet_dpu.export.postprocessing import own_postprocessing
+    from nnunet_dpu.trained.dataset import own_split
     from nnunet_dpu.trained.location import locate
     from nnunet_dpu.trained.model import TrainedModel
 
     location = locate(options.model)
-    model = TrainedModel.load(location.only(options.folds) if options.folds else location.usual_folds())
-    samples = find_samples(model, raw_dataset(model.setup, options.dataset))
-    spec = export_model(model, options.output, samples, precision=options.precision, orientation=options.orientation)
+    location = location.only(options.folds) if options.folds else location.usual_folds()
+    model = TrainedModel.load(location)
+    spec = export_model(
+        model,
+        options.output,
+        own_split(model, options.dataset),
+        precision=options.precision,
+        orientation=options.orientation,
+        fingerprint=location.read_json("dataset_fingerprint.json"),
+        keep_largest=own_postprocessing(location),
+    )
     printing.model(spec, options.output)
 
 

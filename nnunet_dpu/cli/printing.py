@@ -29,7 +29,11 @@ def table(rows: Sequence[Sequence[str]]) -> None:
 
 def model(spec: "ModelSpec", path: Path) -> None:
     """An exported model."""
+    from nnunet_dpu.runtime.findings import range_text
+
     about = spec.about
+    names = {tuple(value) if isinstance(value, list) else (value,): name for name, value in spec.labels.items()}
+    largest = ", ".join(names.get(tuple(step), "+".join(map(str, step))) for step in spec.keep_largest)
     rows = {
         "File": f"{path}, {path.stat().st_size / 1e6:.2f} MB",
         "Trained by": f"{about['trainer']}, {about['configuration']}, fold {' '.join(about['folds'])}",
@@ -39,6 +43,8 @@ def model(spec: "ModelSpec", path: Path) -> None:
         "Labels": ", ".join(f"{name} {value}" for name, value in spec.labels.items()),
         "Spacing": " × ".join(f"{step:.4g}" for step in spec.spacing),
         "Orientation": spec.orientation or "unknown: scans are taken as stored",
+        "Trained on": spec.trained_on and range_text(spec, spec.trained_on),
+        "Islands": f"only the largest component is kept of {largest}" if largest else "kept",
         "Validation": about.get("validation"),
     }
     table([[title, text] for title, text in rows.items() if text])

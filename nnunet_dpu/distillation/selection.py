@@ -1,17 +1,16 @@
 """Which teacher a training uses, and whether it suits the student."""
 
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from nnunet_dpu.errors import DPUError, differences
+from nnunet_dpu.trained.dataset import Splits, teaching_folds
 from nnunet_dpu.trained.location import FINAL, Location, locate
 from nnunet_dpu.trained.model import Setup
 
 VARIABLE = "nnUNet_dpu_teacher"
-Splits = Sequence[Mapping[str, Sequence[str]]]
 
 
 def choose_teacher(student: Setup, fold: str, splits: Splits, results: Path) -> tuple[Location, bool]:
@@ -22,17 +21,16 @@ def choose_teacher(student: Setup, fold: str, splits: Splits, results: Path) -> 
         same, and the second value, which says that validation leaks, is then true.
     """
     if named := os.environ.get(VARIABLE):
-        location = locate(Path(named))
-        clean = clean_folds(location, fold, splits)
-        return (location.only(clean) if clean else location).usual_folds(), not clean
+        return teaching_folds(locate(Path(named)), fold, splits)
     candidates = {}
     for configuration in _lineage(student):
         for folder in sorted({file.parent.parent for file in results.glob(f"*__{configuration}/fold_*/{FINAL}")}):
             location = locate(folder)
             configurations = (location.read_json("plans.json") or {}).get("configurations", {})
             is_student = "dpu_architecture" in configurations.get(configuration, {})
-            if not is_student and (clean := clean_folds(location, fold, splits)):
-                candidates[folder] = location.only(clean).usual_folds()
+            clean, leaked = teaching_folds(location, fold, splits)
+            if not is_student and not leaked:
+                candidates[folder] = clean
     if len(candidates) > 1:
         listed = "".join(f"\n  {folder}" for folder in candidates)
         raise DPUError(f"Several models could teach. Set {VARIABLE} to one of them:{listed}")
@@ -44,19 +42,6 @@ def choose_teacher(student: Setup, fold: str, splits: Splits, results: Path) -> 
             f"-p {student.plans.plans_name}"
         )
     return candidates.popitem()[1], False
-
-
-def clean_folds(teacher: Location, fold: str, splits: Splits) -> list[str]:
-    """The teacher's folds that did not train on the validation cases of `fold`, if both used `splits`."""
-    if fold == "all":  # Nothing is held out, so nothing can leak.
-        return list(teacher.checkpoints)
-    known = {str(index): split for index, split in enumerate(splits)}
-    return [
-        other
-        for other in teacher.checkpoints
-        if other == fold
-        or (other in known and fold in known and set(known[other]["train"]).isdisjoint(known[fold]["val"]))
-    ]
 
 
 def check_teacher(teacher: Setup, student: Setup) -> None:

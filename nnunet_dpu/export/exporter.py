@@ -2,29 +2,27 @@
 
 import logging
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.evaluation.folders import score_files
-from nnunet_dpu.evaluation.measurement import measure
-from nnunet_dpu.evaluation.statistics import means, table
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.export.description import describe
 from nnunet_dpu.export.graph import Ensemble, check_against_torch, cost, pack, trace
+from nnunet_dpu.export.held_out import MIN_ISLAND_CASES, HeldOut, judge_int8
 from nnunet_dpu.export.quantization import calibration_patches, quantize
-from nnunet_dpu.export.samples import Samples
+from nnunet_dpu.export.survey import commonest_orientation, training_range
 from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.grid import direction_of
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.trained.dataset import Split
 from nnunet_dpu.trained.model import TrainedModel
 
 Precision = Literal["auto", "int8", "fp32"]
-MAX_DICE_SHIFT = 0.1
-"""In points, between fp32 and INT8 on held-out cases."""
 logger = logging.getLogger(__name__)
 
 
@@ -37,18 +35,32 @@ def check_output(output: Path) -> None:
 def export_model(
     model: TrainedModel,
     output: Path,
-    samples: Samples,
+    split: Split | None = None,
     *,
     precision: Precision = "auto",
     orientation: str | None = None,
+    fingerprint: Mapping[str, Any] | None = None,
+    keep_largest: list[list[int]] | None = None,
 ) -> ModelSpec:
-    """Write `model` as one file. `auto` chooses INT8 only if it is shown to keep the Dice."""
+    """Write `model` as one file.
+
+    Args:
+        model: What to export.
+        output: The file.
+        split: The real cases that give the orientation and the training range, and decide on islands and INT8.
+        precision: `auto` is INT8 only for a student, and only if it is shown to keep the Dice.
+        orientation: That of the training files, if `split` should not tell.
+        fingerprint: nnU-Net's dataset_fingerprint.json, which stands in for the cases' training range.
+        keep_largest: The postprocessing. By default a student's is chosen on held-out cases, and others get none.
+    """
     check_output(output)
+    split = split or Split()
     if orientation is not None:
         direction_of(orientation)
-    if precision == "int8" and not samples.training:
+    if precision == "int8" and not split.training:
         raise DPUError("INT8 needs training cases to calibrate on. Name the raw dataset with --dataset.")
-    spec = describe(model, orientation or samples.orientation())
+    spec = describe(model, orientation or commonest_orientation(split.training))
+    spec = replace(spec, trained_on=training_range(spec, split, fingerprint))
     if spec.orientation is None and spec.reader != "pixels":
         logger.warning(
             "The training scans' orientation is unknown, so scans will be taken as stored, as nnU-Net takes them. "
@@ -58,37 +70,47 @@ def export_model(
     with tempfile.TemporaryDirectory() as scratch:
         graph = trace(network, spec, Path(scratch))
         check_against_torch(pack(graph, spec), network, spec)
-        graph, chosen, reason = _choose_precision(graph, spec, samples, precision, Path(scratch))
-    spec = replace(spec, about=spec.about | cost(network, spec) | {"precision": chosen, "precision_reason": reason})
+        student = spec.stride is not None or "dpu_architecture" in model.setup.configuration.configuration
+        if not student:
+            keep_largest = keep_largest or []
+        if not student and precision == "auto":
+            chosen, reason = "fp32", "only a student gets INT8 unasked, so that other models' masks stay nnU-Net's"
+        else:
+            graph, keep_largest, chosen, reason = _tune(graph, spec, split, precision, keep_largest, Path(scratch))
+    about = spec.about | cost(network, spec) | {"precision": chosen, "precision_reason": reason}
+    spec = replace(spec, keep_largest=keep_largest or [], about=about)
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic(output, durable=True) as partial:
         partial.write_bytes(pack(graph, spec))
     return spec
 
 
-def _choose_precision(
-    graph: onnx.ModelProto, spec: ModelSpec, samples: Samples, wanted: Precision, scratch: Path
-) -> tuple[onnx.ModelProto, str, str]:
+def _tune(
+    graph: onnx.ModelProto,
+    spec: ModelSpec,
+    split: Split,
+    wanted: Precision,
+    keep_largest: list[list[int]] | None,
+    scratch: Path,
+) -> tuple[onnx.ModelProto, list[list[int]], str, str]:
+    """The graph to write, its postprocessing, its precision, and the reason for that."""
+    held_out, steps, masks = HeldOut(split, spec, scratch), keep_largest or [], None
+    if keep_largest is None and len(held_out.cases) >= MIN_ISLAND_CASES:
+        logger.info("Looking for islands in %d held-out cases.", len(held_out.cases))
+        steps, masks = held_out.choose_islands(held_out.predict(graph, []))
     if wanted == "fp32":
-        return graph, "fp32", "as requested"
-    if wanted == "auto" and not (samples.training and samples.held_out):
-        return graph, "fp32", "no labelled cases to calibrate and check INT8 on; name the raw dataset with --dataset"
+        return graph, steps, "fp32", "as requested"
+    if wanted == "auto" and not (split.training and held_out.cases):
+        lack = "no labelled cases to calibrate and check INT8 on; name the raw dataset with --dataset"
+        return graph, steps, "fp32", lack
     logger.info("Calibrating INT8 on training cases.")
-    quantized = quantize(graph, calibration_patches(samples.training, spec), scratch)
+    quantized = quantize(graph, calibration_patches(split.training, spec), scratch)
     if wanted == "int8":
-        return quantized, "int8", "as requested, with its Dice unchecked"
-    logger.info("Comparing INT8 with fp32 on %d other cases.", len(samples.held_out))
-    scores = [_held_out_dice(candidate, spec, samples, scratch) for candidate in (graph, quantized)]
-    moved = f"INT8 moves Dice by {scores[1] - scores[0]:+.2f} points on {len(samples.held_out)} held-out cases"
-    if abs(scores[1] - scores[0]) <= MAX_DICE_SHIFT:
-        return quantized, "int8", moved
-    return graph, "fp32", f"{moved}, and the limit is {MAX_DICE_SHIFT}"
-
-
-def _held_out_dice(graph: onnx.ModelProto, spec: ModelSpec, samples: Samples, scratch: Path) -> float:
-    """In points, through the whole pipeline."""
-    (scratch / "candidate.onnx").write_bytes(pack(graph, spec))
-    masks = measure(scratch / "candidate.onnx", [case for case, _ in samples.held_out], scratch / "masks").masks
-    structures = Structures.from_labels(spec.labels)
-    scores = score_files({case.name: labels for case, labels in samples.held_out}, masks, structures)
-    return 100 * means(table(scores, list(structures.members), "dice"))[-1]
+        return quantized, steps, "int8", "as requested, with its Dice unchecked"
+    logger.info("Comparing INT8 with fp32 on %d held-out cases.", len(held_out.cases))
+    safe, reason = judge_int8(
+        (masks or held_out.predict(graph, steps)).scores,
+        held_out.predict(quantized, steps).scores,
+        list(Structures.from_labels(spec.labels).members),
+    )
+    return (quantized, steps, "int8", reason) if safe else (graph, steps, "fp32", reason)

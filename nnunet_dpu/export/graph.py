@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ from nnunet_dpu.runtime.spec import METADATA_KEY, UNSEALED, ModelSpec, seal
 OPSET = 18
 MAX_PARAMETERS = 500_000_000
 """Protocol buffers, and so single ONNX files, end at 2 GB."""
+MAX_LOGITS = 2**24
+"""In one of export's own passes through a network that takes any size."""
 
 
 class Ensemble(nn.Module):
@@ -46,6 +49,17 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+def affordable_patch(spec: ModelSpec) -> list[int]:
+    """The patch, shrunk by whole strides until its logits are few enough, if the network takes any size."""
+    size = list(spec.patch)
+    while spec.stride and math.prod(size) * len(spec.head_labels) > MAX_LOGITS:
+        if not (free := [axis for axis, step in enumerate(spec.stride) if size[axis] > step]):
+            break
+        longest = max(free, key=size.__getitem__)
+        size[longest] -= spec.stride[longest]
+    return size
 
 
 def trace(network: Ensemble, spec: ModelSpec, scratch: Path) -> onnx.ModelProto:
@@ -91,12 +105,13 @@ def pack(graph: onnx.ModelProto, spec: ModelSpec) -> bytes:
 
 
 def check_against_torch(model: bytes, network: Ensemble, spec: ModelSpec) -> None:
-    """Stop unless ONNX Runtime and torch give the same logits, on the patch and on another size that is allowed."""
+    """Stop unless ONNX Runtime and torch give the same logits, on a large size and on the smallest."""
     engine = Engine(model, device="cpu", threads=usable_cores())
-    for size in filter(None, [spec.patch, spec.stride]):
+    for size in filter(None, [affordable_patch(spec), spec.stride]):
         image = np.random.default_rng(0).standard_normal((1, len(spec.channels), *size), np.float32)
         expected, found = network(torch.from_numpy(image)).numpy(), engine(image)
-        error = np.abs(found - expected).max() / max(np.abs(expected).max(), 1)
+        found -= expected
+        error = np.abs(found, out=found).max() / max(expected.max(), -expected.min(), 1)
         if not error < 2e-3:
             raise DPUError(
                 f"The exported network differs from torch by {error:.2g} of the largest logit. Nothing was written."
@@ -105,6 +120,8 @@ def check_against_torch(model: bytes, network: Ensemble, spec: ModelSpec) -> Non
 
 def cost(network: Ensemble, spec: ModelSpec) -> dict[str, int]:
     """Parameters, and multiply-accumulates a patch."""
+    size = spec.stride or spec.patch  # Convolutions cost in proportion to their input.
     with FlopCounterMode(display=False) as counter:
-        network(torch.zeros(1, len(spec.channels), *spec.patch))
-    return {"parameters": sum(p.numel() for p in network.parameters()), "macs": counter.get_total_flops() // 2}
+        network(torch.zeros(1, len(spec.channels), *size))
+    macs = counter.get_total_flops() // 2 * math.prod(spec.patch) // math.prod(size)
+    return {"parameters": sum(p.numel() for p in network.parameters()), "macs": macs}

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
-from nnunet_dpu.export.graph import quietly
+from nnunet_dpu.export.graph import affordable_patch, quietly
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.channels import read_channels
 from nnunet_dpu.runtime.preparation import prepare
@@ -25,9 +25,10 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def calibration_patches(cases: Sequence[Case], spec: ModelSpec) -> Iterator[np.ndarray]:
-    """Seeded random patches, one from each case in turn."""
-    rng, size = np.random.default_rng(0), [1, *spec.patch][-3:]
-    count = int(np.clip(CALIBRATION_VOXELS // np.prod(size), 8, CALIBRATION_PATCHES))
+    """Seeded random patches: a planned patch's worth of voxels from each case in turn."""
+    rng, patch = np.random.default_rng(0), affordable_patch(spec)
+    size = [1, *patch][-3:]
+    count = int(np.clip(CALIBRATION_VOXELS // np.prod(spec.patch), 8, CALIBRATION_PATCHES))
     for index in np.resize(rng.permutation(len(cases)), count).tolist():
         with cases[index].named_errors():
             scans = cases[index].open()
@@ -35,8 +36,9 @@ def calibration_patches(cases: Sequence[Case], spec: ModelSpec) -> Iterator[np.n
         if prepared is not None:
             lacking = np.maximum(size - np.array(prepared.image.shape[1:]), 0)
             image = np.pad(prepared.image, [(0, 0), *zip(lacking // 2, lacking - lacking // 2)])
-            corner = rng.integers(np.array(image.shape[1:]) - size, endpoint=True)
-            yield image[:, *map(slice, corner, corner + size)].reshape(1, -1, *spec.patch)
+            for _ in range(round(np.prod(spec.patch) / np.prod(patch))):
+                corner = rng.integers(np.array(image.shape[1:]) - size, endpoint=True)
+                yield image[:, *map(slice, corner, corner + size)].reshape(1, -1, *patch)
 
 
 def quantize(graph: onnx.ModelProto, patches: Iterable[np.ndarray], scratch: Path) -> onnx.ModelProto:

@@ -1,6 +1,7 @@
 """The Python API, and the one pipeline behind it and the command line."""
 
 import contextlib
+import logging
 import math
 import os
 import threading
@@ -15,9 +16,11 @@ from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.cases import find_cases
 from nnunet_dpu.runtime.channels import read_channels
 from nnunet_dpu.runtime.engine import Engine, usable_cores
+from nnunet_dpu.runtime.findings import Finding, geometry_findings, intensity_findings, mask_findings
 from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
 from nnunet_dpu.runtime.grid import check_size
 from nnunet_dpu.runtime.inference import infer
+from nnunet_dpu.runtime.islands import remove_islands
 from nnunet_dpu.runtime.preparation import prepare
 from nnunet_dpu.runtime.spec import METADATA_KEY, ModelSpec, read_model
 from nnunet_dpu.runtime.stopwatch import Stopwatch
@@ -27,13 +30,15 @@ if TYPE_CHECKING:
 
 LARGE_SCAN, LARGE_PATCH = 2**24, 2**19
 """Voxels from which scans take turns, each with all threads, so that memory does not grow with the cores."""
+logger = logging.getLogger(__name__)
 
 
 class Result(NamedTuple):
-    """A mask (frame, z, y, x) and, if wanted, probabilities (frame, head, z, y, x)."""
+    """A mask (frame, z, y, x), probabilities (frame, head, z, y, x) if wanted, and how the case is unlike training."""
 
     mask: np.ndarray
     probabilities: np.ndarray | None
+    findings: list[Finding]
 
 
 class Segmenter:
@@ -45,6 +50,7 @@ class Segmenter:
         threads: CPU threads; by default all that the process may use.
         mirror: Average over mirrored inputs, as nnU-Net does by default. 4 times slower in 2D, 8 times in 3D.
         sliding_window: Use nnU-Net's windows even for a student, which needs none.
+        postprocess: Remove islands, if the model file asks for that.
 
     Example:
         >>> segmenter = Segmenter("model.onnx")
@@ -59,6 +65,7 @@ class Segmenter:
         threads: int | None = None,
         mirror: bool = False,
         sliding_window: bool = False,
+        postprocess: bool = True,
     ) -> None:
         if threads is not None and threads < 1:
             raise DPUError(f"threads is {threads}. Expected 1 or more.")
@@ -72,6 +79,7 @@ class Segmenter:
         )
         self.spec = ModelSpec.from_json(self._single.session.get_modelmeta().custom_metadata_map[METADATA_KEY], model)
         self._mirror, self._sliding_window = mirror, sliding_window
+        self._keep_largest = self.spec.keep_largest if postprocess else []
         self._large = threading.Lock()
 
     def segment_file(self, path: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> np.ndarray:
@@ -121,10 +129,12 @@ class Segmenter:
     ) -> Result:
         """The pipeline, for the files of one case. Unless `alone`, other threads are taken to keep the cores busy."""
         spec, grid, watch = self.spec, scans[0].grid, watch or Stopwatch()
+        findings = geometry_findings(grid, spec)
         large = math.prod(grid.shape) * scans[0].frames > LARGE_SCAN or math.prod(spec.patch) > LARGE_PATCH
         with self._large if large else contextlib.nullcontext():
             with watch("read"):
                 frames = list(read_channels(scans, spec))
+            findings += intensity_findings(frames[0], spec)
             mask = np.zeros((len(frames), *grid.shape), np.uint8 if max(spec.head_labels) < 255 else np.uint16)
             chances = None
             if probabilities:
@@ -148,4 +158,8 @@ class Segmenter:
                             sliding_window=self._sliding_window,
                             watch=watch,
                         )
-        return Result(mask, chances)
+                        remove_islands(mask[index], self._keep_largest)
+        findings += mask_findings(mask, grid, spec)
+        for finding in findings:
+            logger.warning("%s: %s", name, finding.message, extra={"finding": finding})
+        return Result(mask, chances, findings)

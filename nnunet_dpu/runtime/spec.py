@@ -2,9 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from isal.isal_zlib import crc32
 
@@ -14,6 +14,28 @@ FORMAT_VERSION = 2
 METADATA_KEY = "nnunet_dpu"
 UNSEALED = "nnunet-dpu model, crc32 00000000"
 """The ONNX `doc_string`, which comes before the weights in the file. `seal` fills in the checksum."""
+
+
+class TrainingRange(TypedDict):
+    """What the training scans were like. Each range is [least, most], or None if unknown.
+
+    Attributes:
+        cases: How many scans the spacing and extent come from. With 0, they are the plans' median spacing and the
+            patch's extent, which a typical scan reaches or exceeds.
+        spacing: A range for each of the network's three axes, in millimetres.
+        extent: The same for the size of the whole scan.
+        intensity: For each channel, a range for its `low` end and one for its `high` end, in which None is no limit.
+            The ends are the 0.5th and 99.5th percentiles, in standard deviations if the model ignores the scale.
+        volumes: A range for each structure, by name: millilitres a frame, or pixels for pictures. Empty without labels.
+        foreground: The same for all structures together.
+    """
+
+    cases: int
+    spacing: list[list[float] | None]
+    extent: list[list[float] | None]
+    intensity: list[dict[str, list[Any]] | None]
+    volumes: dict[str, list[float]]
+    foreground: list[float] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +57,8 @@ class ModelSpec:
         logit_resampling: The same for the logits.
         stride: The multiple of which the input size must be, or None if it must be the patch.
         about: Facts for people, which prediction does not use.
+        trained_on: What each scan is compared with. With None, nothing is compared.
+        keep_largest: Sets of labels. In this order, each loses all but its largest connected component.
     """
 
     channels: list[dict[str, Any]]
@@ -53,6 +77,23 @@ class ModelSpec:
     stride: list[int] | None
     mirror_axes: list[int]
     about: dict[str, Any]
+    trained_on: TrainingRange | None = None
+    keep_largest: list[list[int]] = field(default_factory=list)
+
+    def planned_range(self) -> TrainingRange:
+        """As much of the training range as nnU-Net's plans tell."""
+        spacing: list[list[float] | None] = [[step, step] for step in self.native_spacing]
+        if self.native_spacing[0] > 100 * max(self.native_spacing[1:]):  # nnU-Net's stand-in for flat images.
+            spacing[0] = None
+        extent = [None, *([size * step] * 2 for size, step in zip(self.patch, self.spacing))][-3:]
+        # A scan in Hounsfield units spans at least the darker half of what the structures in it do.
+        intensity: list[dict[str, list[Any]] | None] = [
+            {"low": [None, known["percentile_00_5"]], "high": [known["mean"], None]}
+            if known and known["percentile_00_5"] < 0
+            else None
+            for known in (channel["intensities"] for channel in self.channels)
+        ]
+        return TrainingRange(cases=0, spacing=spacing, extent=extent, intensity=intensity, volumes={}, foreground=None)
 
     def to_json(self) -> str:
         """The metadata value."""
@@ -66,13 +107,14 @@ class ModelSpec:
             raise DPUError(
                 f"{name} has format {version}, and this nnunet-dpu reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        return cls(**(_from_format_1(fields) if version == 1 else fields))
+        return _from_format_1(fields) if version == 1 else cls(**fields)
 
 
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+def _from_format_1(fields: dict[str, Any]) -> ModelSpec:
     # Format 1 says RAS both for a reorienting reader and for files that lay so. nnU-Net picks SimpleITKIO by itself,
     # whereas nibabel is asked for, and nearly always in order to reorient.
-    return fields | {"reorients": fields["reader"] == "nibabel" and fields["orientation"] == "RAS"}
+    spec = ModelSpec(**fields, reorients=fields["reader"] == "nibabel" and fields["orientation"] == "RAS")
+    return replace(spec, trained_on=spec.planned_range())
 
 
 def seal(model: bytes) -> bytes:

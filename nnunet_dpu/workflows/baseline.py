@@ -9,7 +9,6 @@ import numpy as np
 
 from nnunet_dpu.evaluation.comparison import MIN_CASES, Contender
 from nnunet_dpu.evaluation.measurement import Measurement
-from nnunet_dpu.export.samples import MAX_CHECKED
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime.batch import mask_path
 from nnunet_dpu.runtime.cases import Case
@@ -20,6 +19,7 @@ from nnunet_dpu.runtime.spec import ModelSpec, read_model
 from nnunet_dpu.runtime.tiling import plan_windows
 
 RECORD = "baseline.json"
+MAX_COMPARED = 40
 
 
 def run_baseline(
@@ -33,7 +33,7 @@ def run_baseline(
     if not record.exists():
         plain = seconds / _seconds_a_case(model, spec, cases[:MIN_CASES])
         mirror = plain / 2 ** len(spec.mirror_axes) >= min(MIN_CASES, len(cases))
-        count = int(np.clip(plain / 2 ** len(spec.mirror_axes) if mirror else plain, 1, MAX_CHECKED))
+        count = int(np.clip(plain / 2 ** len(spec.mirror_axes) if mirror else plain, 1, MAX_COMPARED))
         run = Contender("Teacher", model, mirror, sliding_window=True).run(cases[:count], folder)
         write_json(record, {"count": count, "mirror": mirror, "seconds": run.seconds, "peak_bytes": run.peak_bytes})
     facts = read_json(record)

@@ -24,7 +24,7 @@ from nnunet_dpu.trained.location import FINAL
 from nnunet_dpu.trained.model import Setup
 from nnunet_dpu.workflows.distill import Job, run_job
 from nnunet_dpu.workflows.environment import variables
-from nnunet_dpu.workflows.preprocessing import Store
+from nnunet_dpu.workflows.preprocessing import PreprocessedCases
 
 DATASET_ID, DATASET = 999, "Dataset999_Phantom"
 TEACHER_STEPS = 500
@@ -71,7 +71,7 @@ def _train_teacher(raw: Path, preprocessed: Path) -> None:
     write_json(preprocessed / DATASET / "nnUNetPlans.json", plans)
     dataset, cases = read_json(raw / "dataset.json"), find_cases(raw / "imagesTr", 1)
     labels = {case.name: raw / "labelsTr" / f"{case.name}{case.ending}" for case in cases}
-    Store(preprocessed, Setup(PlansManager(plans), "2d", dataset)).add_labelled(cases, labels, raw)
+    PreprocessedCases(preprocessed, Setup(PlansManager(plans), "2d", dataset)).add_labelled(cases, labels, raw)
     # With these, `nnUNetv2_train` can go on in the demo's folders.
     shutil.copytree(raw / "labelsTr", preprocessed / DATASET / "gt_segmentations", dirs_exist_ok=True)
     keep_freed_memory()

@@ -1,6 +1,5 @@
 """`nnunet-dpu distill`: from any nnU-Net model to an exported student and its report."""
 
-import hashlib
 import logging
 import math
 import time
@@ -21,17 +20,18 @@ from nnunet_dpu.evaluation.report import write_report
 from nnunet_dpu.export.description import describe
 from nnunet_dpu.export.exporter import check_output, export_model
 from nnunet_dpu.export.graph import MAX_PARAMETERS
-from nnunet_dpu.export.samples import MAX_CHECKED, Samples, find_samples, raw_dataset
+from nnunet_dpu.export.survey import commonest_orientation, training_range
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.trained.dataset import RawDataset, Split
 from nnunet_dpu.trained.location import locate
 from nnunet_dpu.trained.model import Setup, TrainedModel, read_setup
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFastMAVKD
 from nnunet_dpu.workflows.baseline import RECORD, run_baseline
-from nnunet_dpu.workflows.environment import variables
-from nnunet_dpu.workflows.material import Material, gather
-from nnunet_dpu.workflows.preprocessing import Store
+from nnunet_dpu.workflows.environment import naming_a_full_disk, variables
+from nnunet_dpu.workflows.preprocessing import PreprocessedCases
 from nnunet_dpu.workflows.pseudo_labels import Labeller
+from nnunet_dpu.workflows.sources import Sources, gather
 from nnunet_dpu.workflows.training import train
 
 # Shares of the budget: at most, for the teacher's labelling and its side of the report; at least, for training.
@@ -60,43 +60,47 @@ def run_job(job: Job, started: float | None = None) -> tuple[dict[str, Any], Pat
     deadline = (time.monotonic() if started is None else started) + budget
     check_output(job.output)
     work = (job.work or job.output.with_suffix(".work")).absolute()
+    with naming_a_full_disk(work, job.output):
+        return _run(job, work, budget, deadline)
+
+
+def _run(job: Job, work: Path, budget: float, deadline: float) -> tuple[dict[str, Any], Path]:
     device = torch.device(job.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     require_device(device, "--device cpu")
     location = locate(job.teacher)
     planned = read_setup(location, location.load(next(iter(location.checkpoints))))
-    own_dataset = raw_dataset(planned, job.dataset)
+    own_dataset = RawDataset.find(planned, job.dataset)
     dataset = own_dataset if job.dataset or not job.images else None
-    material = gather(location, planned, dataset, job.images)
-    teacher = TrainedModel.load(material.teacher).marked(material.leaked)
-    setup = _student_setup(planned, material, job.settings)
+    sources = gather(location, planned, dataset, job.images)
+    split, teacher = sources.split, TrainedModel.load(sources.teacher).marked(sources.leaked)
+    setup = _student_setup(planned, sources, job.settings)
     check_teacher(teacher.setup, setup)
-    nnUNetTrainerDPUFastMAVKD.plan(setup)  # Bad settings fail now, not after the preprocessing.
-    spec = describe(
-        teacher, find_samples(teacher, own_dataset).orientation() or Samples(material.training).orientation()
-    )
-    _claim(work, job, teacher, material)
-    logger.info(
-        "Distilling on %s from %d cases, with %d held out.", device, len(material.training), len(material.validation)
-    )
+    settings = nnUNetTrainerDPUFastMAVKD.plan(setup)[0]  # Bad settings fail now, not after the preprocessing.
+    orientation = commonest_orientation(own_dataset.cases if own_dataset else [])
+    spec = describe(teacher, orientation or commonest_orientation(split.training))
+    fingerprint = location.read_json("dataset_fingerprint.json")
+    spec = replace(spec, trained_on=training_range(spec, Split(), fingerprint))
+    _claim(work, job, teacher, split)
+    logger.info("Distilling on %s from %d cases, with %d held out.", device, len(split.training), len(split.validation))
 
+    preprocessed = PreprocessedCases(work / "preprocessed", setup)
     if not (work / "schedule.json").exists():
-        _preprocess(
-            Store(work / "preprocessed", setup), material, dataset, partial(Labeller, teacher, spec, device), budget
-        )
+        labeller = partial(Labeller, teacher, spec, device, mixed_precision=settings.mixed_precision)
+        _preprocess(preprocessed, split, dataset, labeller, budget)
         export_started = time.monotonic()
         export_model(
             _exportable(teacher),
             work / "teacher.onnx",
-            Samples(),
             precision="fp32",
             orientation=spec.orientation,
+            fingerprint=fingerprint,
         )
         # A student is traced for any size and then quantised, which takes about three of the teacher's exports.
         deadline -= min(3 * (time.monotonic() - export_started) + 5, budget / 4)
     baseline, judged = run_baseline(
         work / "teacher.onnx",
         spec,
-        material.validation,
+        split.validation,
         work / "teacher",
         min(BASELINE_SHARE * budget, BASELINE_SECONDS),
     )
@@ -104,14 +108,16 @@ def run_job(job: Job, started: float | None = None) -> tuple[dict[str, Any], Pat
         left = max(deadline - time.monotonic(), TRAINING_SHARE * budget)
         write_json(work / "schedule.json", {} if job.minutes is None else {"minutes": left / 60})
     student = _train(
-        _student_setup(planned, material, job.settings | read_json(work / "schedule.json")), teacher, device, work
+        _student_setup(planned, sources, job.settings | read_json(work / "schedule.json")), teacher, device, work
     )
 
-    references = material.labels or baseline.run(judged, work).masks
-    held_out = [(case, references[case.name]) for case in material.validation if case.name in references]
-    _export(student, job.output, Samples(material.training, held_out[:MAX_CHECKED]), spec)
-    labels = {case.name: references[case.name] for case in judged} if material.labels else None
-    folds, notes = len(_exportable(teacher).networks), list(material.notes)
+    references = split.labels or baseline.run(judged, work).masks
+    learnt = [case for case in split.training if preprocessed.stored(case, split.labels.get(case.name))]
+    exported = _export(student, job.output, Split(learnt, split.validation, references), spec)
+    labels = {case.name: references[case.name] for case in judged} if split.labels else None
+    folds, notes = len(_exportable(teacher).networks), list(sources.notes)
+    if exported.keep_largest:
+        notes.append("The student's islands are removed, which was decided on these cases. The teacher's are kept.")
     if folds < len(teacher.networks):
         notes.append(f"The teacher is shown with {folds} of its folds, since more do not fit into one ONNX file.")
     comparison = compare([baseline, Contender("Student", job.output)], judged, labels, work / "comparison", notes=notes)
@@ -120,7 +126,7 @@ def run_job(job: Job, started: float | None = None) -> tuple[dict[str, Any], Pat
     return comparison.facts, page
 
 
-def _student_setup(teacher: Setup, material: Material, settings: dict[str, Any]) -> Setup:
+def _student_setup(teacher: Setup, sources: Sources, settings: dict[str, Any]) -> Setup:
     """The teacher's own plans, with this job's settings in place of any that it had."""
     configuration = {
         key: value
@@ -128,17 +134,14 @@ def _student_setup(teacher: Setup, material: Material, settings: dict[str, Any])
         if key not in ("inherits_from", "next_stage")
     }
     plans = teacher.plans.plans | {"configurations": {teacher.configuration_name: configuration | {"dpu": settings}}}
-    return Setup(PlansManager(plans), teacher.configuration_name, material.dataset_json)
+    return Setup(PlansManager(plans), teacher.configuration_name, sources.dataset_json)
 
 
-def _claim(work: Path, job: Job, teacher: TrainedModel, material: Material) -> None:
+def _claim(work: Path, job: Job, teacher: TrainedModel, split: Split) -> None:
     """Resume only the same job, and replace only an output that this job wrote."""
-    cases = [*material.training, *material.validation]
-    files = [file for case in cases for file in case.files] + list(material.labels.values())
-    listing = repr([[case.name for case in material.validation], [(file.name, file.stat().st_size) for file in files]])
     identity = {
         "teacher": teacher.digest(),
-        "cases": hashlib.sha256(listing.encode()).hexdigest(),
+        "cases": split.digest(),
         "budget": job.minutes,
         "settings": job.settings,
         "output": job.output.name,
@@ -165,21 +168,19 @@ def _exportable(teacher: TrainedModel) -> TrainedModel:
 
 
 def _preprocess(
-    store: Store, material: Material, dataset: Path | None, labeller: Callable[[], Labeller], budget: float
+    store: PreprocessedCases, split: Split, dataset: RawDataset | None, labeller: Callable[[], Labeller], budget: float
 ) -> None:
     keep_freed_memory()
     # Evenly mixed, so that both parts keep their shares if the budget cuts the labelling short.
     places = [
-        (index / len(part), case)
-        for part in (material.validation, material.training)
-        for index, case in enumerate(part)
+        (index / len(part), case) for part in (split.validation, split.training) for index, case in enumerate(part)
     ]
     cases = [case for _, case in sorted(places, key=lambda place: place[0])]
     if dataset is not None:
-        store.add_labelled([case for case in cases if case.name in material.labels], material.labels, dataset)
-    if unlabelled := [case for case in cases if case.name not in material.labels]:
+        store.add_labelled([case for case in cases if case.name in split.labels], split.labels, dataset.folder)
+    if unlabelled := [case for case in cases if case.name not in split.labels]:
         store.add_unlabelled(unlabelled, labeller(), LABELLING_SHARE * budget)
-    store.write_split(material.training, material.validation)
+    store.write_split(split)
 
 
 def _train(setup: Setup, teacher: TrainedModel, device: torch.device, work: Path) -> TrainedModel:
@@ -188,6 +189,7 @@ def _train(setup: Setup, teacher: TrainedModel, device: torch.device, work: Path
         return train(trainer, teacher)
 
 
-def _export(student: TrainedModel, output: Path, samples: Samples, teacher: ModelSpec) -> None:
-    about = export_model(student, output, samples, orientation=teacher.orientation).about
-    logger.info("Wrote %s in %s: %s.", output, about["precision"], about["precision_reason"])
+def _export(student: TrainedModel, output: Path, split: Split, teacher: ModelSpec) -> ModelSpec:
+    spec = export_model(student, output, split, orientation=teacher.orientation)
+    logger.info("Wrote %s in %s: %s.", output, spec.about["precision"], spec.about["precision_reason"])
+    return spec

@@ -1,12 +1,15 @@
 """The preprocessed dataset in `distill`'s work folder. It is filled case by case, so it can be resumed."""
 
+import filecmp
+import hashlib
 import logging
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
@@ -20,6 +23,7 @@ from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.engine import usable_cores
 from nnunet_dpu.runtime.formats.scan import reading
+from nnunet_dpu.trained.dataset import Split, case_digest
 from nnunet_dpu.trained.model import Setup
 from nnunet_dpu.workflows.pseudo_labels import Labeller
 
@@ -28,12 +32,27 @@ _PARTS = (".b2nd", "_seg.b2nd", ".pkl")
 logger = logging.getLogger(__name__)
 
 
-def _sizes(case: Case) -> list[int]:
-    return [file.stat().st_size for file in case.files]
+def _identifier(case: Case) -> str:
+    """A case's name as one file name of bounded length, since nnU-Net keeps all cases in one folder."""
+    if "/" not in case.name:
+        return case.name
+    return f"{case.name.rpartition('/')[2][:50]}-{hashlib.sha256(os.fsencode(case.name)).hexdigest()[:16]}"
 
 
-class Store:
-    """A case is finished once its `.done` file, which lists what was stored for it, exists."""
+def _is_current(folder: Path, case: Case, labels: Path) -> bool:
+    """Whether nnU-Net preprocessed a case into `folder` from the files that it now has."""
+    stored, used = [folder / f"{case.name}{part}" for part in _PARTS], folder.parent / "gt_segmentations" / labels.name
+    # A copy can keep an old modification time, but not an old change time.
+    newest = max(max(facts.st_mtime, facts.st_ctime) for facts in map(Path.stat, (*case.files, labels)))
+    return (
+        all(file.exists() and file.stat().st_mtime >= newest for file in stored)
+        and used.exists()
+        and filecmp.cmp(used, labels, shallow=False)
+    )
+
+
+class PreprocessedCases:
+    """A case is finished once its `.done` file exists, which lists what was stored and a digest of its inputs."""
 
     def __init__(self, root: Path, setup: Setup) -> None:
         self._setup, self._base = setup, root / setup.plans.dataset_name
@@ -41,40 +60,45 @@ class Store:
         for folder in (self._folder, self._marks):
             folder.mkdir(parents=True, exist_ok=True)
 
-    def stored(self, case: Case) -> list[str] | None:
-        """The identifiers stored for a case: one a frame. None if it is not finished, or has changed."""
-        mark = self._marks / f"{case.name}.done"
+    def stored(self, case: Case, labels: Path | None = None) -> list[str] | None:
+        """The identifiers stored for a case: one a frame. None unless it was finished from just these inputs."""
+        mark = self._marks / f"{_identifier(case)}.done"
         content = read_json(mark) if mark.exists() else {}
-        return content["names"] if content.get("sizes") == _sizes(case) else None
+        return content["names"] if content and content.get("inputs") == self._inputs(case, labels) else None
 
-    def _finish(self, case: Case, names: list[str]) -> None:
-        write_json(self._marks / f"{case.name}.done", {"names": names, "sizes": _sizes(case)})
+    def _inputs(self, case: Case, labels: Path | None) -> list[str]:
+        return [case_digest(case, labels), repr(self._setup.describe())]
 
-    def add_labelled(self, cases: Sequence[Case], labels: dict[str, Path], dataset: Path) -> None:
-        """Preprocess through nnU-Net what neither this store nor `nnUNet_preprocessed` has."""
+    def _begin(self, case: Case) -> None:
+        (self._marks / f"{_identifier(case)}.done").unlink(missing_ok=True)
+
+    def _finish(self, case: Case, labels: Path | None, names: list[str]) -> None:
+        write_json(self._marks / f"{_identifier(case)}.done", {"names": names, "inputs": self._inputs(case, labels)})
+
+    def add_labelled(self, cases: Sequence[Case], labels: Mapping[str, Path], dataset: Path) -> None:
+        """Preprocess through nnU-Net what neither this folder nor `nnUNet_preprocessed` has."""
         setup, existing = self._setup, self._already_preprocessed(dataset)
 
         def add(case: Case) -> None:
-            self._clear(case.name)
-            sources = [existing / f"{case.name}{part}" for part in _PARTS] if existing else []
-            newest = max(file.stat().st_mtime for file in (*case.files, labels[case.name]))
-            if sources and all(file.exists() and file.stat().st_mtime >= newest for file in sources):
-                for source in sources:
-                    shutil.copyfile(source, self._folder / source.name)
+            self._begin(case)
+            name, label_file = _identifier(case), labels[case.name]
+            if existing and _is_current(existing, case, label_file):
+                for part in _PARTS:
+                    shutil.copyfile(existing / f"{name}{part}", self._folder / f"{name}{part}")
             else:
                 with case.named_errors(), reading(case.files[0]):
                     for scan in case.open():
                         scan.load()  # nnU-Net's reader takes a truncated file for a whole one.
-                    values = np.flatnonzero(np.bincount(read_labels(labels[case.name])[0].ravel())).tolist()
+                    values = np.flatnonzero(np.bincount(read_labels(label_file)[0].ravel())).tolist()
                     if unknown := set(values) - {*setup.labels.all_labels, setup.labels.ignore_label}:
                         raise DPUError(f"It holds the label {min(unknown)}, which dataset.json does not list.")
-                    files = list(map(str, case.files)), str(labels[case.name])
-                    DefaultPreprocessor(verbose=False).run_case_save(
-                        str(self._folder / case.name), *files, setup.plans, setup.configuration, setup.dataset
+                    image, reference, properties = DefaultPreprocessor(verbose=False).run_case(
+                        list(map(str, case.files)), str(label_file), setup.plans, setup.configuration, setup.dataset
                     )
-            self._finish(case, [case.name])
+                self._save(name, image, reference, properties)
+            self._finish(case, label_file, [name])
 
-        missing = [case for case in cases if self.stored(case) is None]
+        missing = [case for case in cases if self.stored(case, labels[case.name]) is None]
         with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
             list(
                 tqdm(
@@ -97,17 +121,16 @@ class Store:
             if began - start > seconds and index >= 2:
                 logger.warning("The budget allows the teacher to label %d of %d scans.", index, len(missing))
                 break
-            with case.named_errors():
-                self._add_frames(case, labeller, mirror)
+            self._add_frames(case, labeller, mirror)
             plain_seconds += (time.monotonic() - began) / (labeller.mirrorings if mirror else 1)
             mirrored_rest = plain_seconds / (index + 1) * labeller.mirrorings * (len(missing) - index - 1)
             mirror = time.monotonic() - start + mirrored_rest < seconds / 2
 
-    def write_split(self, training: Sequence[Case], validation: Sequence[Case]) -> None:
+    def write_split(self, cases: Split) -> None:
         """Make the finished cases fold 0."""
         split = {
-            part: [name for case in cases for name in self.stored(case) or []]
-            for part, cases in {"train": training, "val": validation}.items()
+            side: [name for case in members for name in self.stored(case, cases.labels.get(case.name)) or []]
+            for side, members in {"train": cases.training, "val": cases.validation}.items()
         }
         if not all(split.values()):
             raise DPUError("No scan is left for training or for validation: all are blank, or the budget is too short.")
@@ -117,17 +140,32 @@ class Store:
     def _add_frames(self, case: Case, labeller: Labeller, mirror: bool) -> None:
         manager, names = self._setup.labels, []
         wanted = manager.foreground_regions if manager.has_regions else manager.foreground_labels
+        self._begin(case)
         for frame, (image, labels) in enumerate(labeller.label(case, mirror=mirror)):
-            names.append(f"{case.name}.frame{frame}")
-            self._clear(names[-1])
-            blocks, chunks = comp_blosc2_params(image.shape, self._setup.configuration.patch_size)
+            names.append(f"{_identifier(case)}.frame{frame}")
             properties = {"class_locations": DefaultPreprocessor._sample_foreground_locations(labels, wanted)}
-            nnUNetDatasetBlosc2.save_case(image, labels, properties, str(self._folder / names[-1]), chunks, blocks)
-        self._finish(case, names)
+            self._save(names[-1], image, labels, properties)
+        self._finish(case, None, names)
 
-    def _clear(self, name: str) -> None:
+    def _save(self, name: str, image: np.ndarray, labels: np.ndarray, properties: dict[str, Any]) -> None:
+        """As nnU-Net stores a case."""
         for part in _PARTS:
             (self._folder / f"{name}{part}").unlink(missing_ok=True)
+        arrays = image.astype(np.float32, copy=False), labels.astype(np.int16, copy=False)
+        patch = tuple(self._setup.configuration.patch_size)
+        (blocks, chunks), (label_blocks, label_chunks) = (
+            comp_blosc2_params(a.shape, patch, a.itemsize) for a in arrays
+        )
+        try:
+            nnUNetDatasetBlosc2.save_case(
+                *arrays, properties, str(self._folder / name), chunks, blocks, label_chunks, label_blocks
+            )
+        except (OSError, RuntimeError, ValueError) as error:  # blosc2 does not pass on the system's reason.
+            free = shutil.disk_usage(self._folder).free / 1e6
+            raise DPUError(
+                f"Could not write to {self._folder}: the disk or your quota seems full ({free:,.0f} MB are free; "
+                f"{error}). Make room and run the command again, or choose another disk with --work."
+            ) from error
 
     def _already_preprocessed(self, dataset: Path) -> Path | None:
         """nnU-Net's own folder for this raw dataset, if it was made with the same plans."""

@@ -44,12 +44,15 @@ def _contender(name: str, model: Path, scratch_file: Path) -> Contender:
     if model.suffix.lower() == ".onnx":
         return Contender(name, model)
     from nnunet_dpu.export.exporter import export_model  # Only a model folder needs torch.
-    from nnunet_dpu.export.samples import find_samples, raw_dataset
+    from nnunet_dpu.export.survey import commonest_orientation
+    from nnunet_dpu.trained.dataset import own_split
     from nnunet_dpu.trained.location import locate
     from nnunet_dpu.trained.model import TrainedModel
 
-    trained = TrainedModel.load(locate(model).usual_folds())
-    export_model(trained, scratch_file, find_samples(trained, raw_dataset(trained.setup, None)), precision="fp32")
+    location = locate(model).usual_folds()
+    trained, fingerprint = TrainedModel.load(location), location.read_json("dataset_fingerprint.json")
+    orientation = commonest_orientation(own_split(trained).training)
+    export_model(trained, scratch_file, precision="fp32", orientation=orientation, fingerprint=fingerprint)
     return Contender(name, scratch_file, mirror=True, sliding_window=True)
 
 

@@ -1,0 +1,86 @@
+"""What a model's training scans were like: their orientation, and the range that new scans are compared with."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.evaluation.folders import read_labels
+from nnunet_dpu.evaluation.structures import Structures
+from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.channels import read_channels
+from nnunet_dpu.runtime.findings import geometry, intensity_ends, voxel_volume
+from nnunet_dpu.runtime.spec import ModelSpec, TrainingRange
+from nnunet_dpu.trained.dataset import Split
+
+READ_VOXELS, READ_CASES = 2**29, 20
+"""Every header is read. Scans and labels are read until there have been this many of both."""
+logger = logging.getLogger(__name__)
+
+
+def commonest_orientation(cases: Sequence[Case]) -> str | None:
+    """Among a hundred or so of `cases`."""
+    counts: Counter[str | None] = Counter()
+    for case in cases[:: max(len(cases) // 100, 1)]:
+        with case.named_errors():
+            counts[case.open()[0].grid.orientation] += 1
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def training_range(spec: ModelSpec, split: Split, fingerprint: Mapping[str, Any] | None) -> TrainingRange:
+    """From the scans of `split`, or else from nnU-Net's dataset_fingerprint.json, or else from the plans."""
+    known = spec.planned_range()
+    measured, ends, volumes = _read(spec, split)
+    if not measured and fingerprint and "spacings" in fingerprint and "shapes_after_crop" in fingerprint:
+        spacings, shapes = (np.array(fingerprint[key])[:, spec.transpose] for key in ("spacings", "shapes_after_crop"))
+        measured = [np.where(shape > 1, [steps, steps * shape], np.nan) for steps, shape in zip(spacings, shapes)]
+        # Its shapes lack the zeros around each scan.
+        whole = fingerprint.get("median_relative_size_after_cropping", 1) ** (-1 / 3)
+        known["cases"] = len(measured)
+        measured += [values * [[1], [whole]] for values in measured]
+    else:
+        known["cases"] = len(measured)
+    if measured:
+        known["spacing"], known["extent"] = ([_span(axis) for axis in part] for part in np.stack(measured, -1))
+    for channel, pairs in enumerate(ends):
+        if pairs:
+            known["intensity"][channel] = dict(zip(("low", "high"), map(_span, np.transpose(pairs))))  # type: ignore[arg-type]
+    if volumes:
+        *each, known["foreground"] = map(_span, np.transpose(volumes))
+        known["volumes"] = dict(zip(Structures.from_labels(spec.labels).members, each))  # type: ignore[arg-type]
+    return known
+
+
+def _read(spec: ModelSpec, split: Split) -> tuple[list[np.ndarray], list[list[tuple[float, float]]], list[list[float]]]:
+    """Each case's geometry, each channel's intensity ends, and each frame's volumes with the foreground's last."""
+    members = list(Structures.from_labels(spec.labels).members.values())
+    members.append(tuple({label for labels in members for label in labels if label}))
+    measured, volumes, voxels = [], [], 0
+    ends: list[list[tuple[float, float]]] = [[] for _ in spec.channels]
+    cases = [*split.training, *split.validation]
+    for count, index in enumerate(np.random.default_rng(0).permutation(len(cases))):
+        case = cases[index]
+        try:
+            with case.named_errors():
+                scans = case.open()
+                measured.append(geometry(scans[0].grid, spec))
+                if count >= READ_CASES and voxels >= READ_VOXELS:
+                    continue
+                voxels += scans[0].frames * math.prod(scans[0].grid.shape)
+                for pairs, values, channel in zip(ends, read_channels(scans, spec)[0], spec.channels):
+                    pairs += filter(None, [intensity_ends(values, channel["scheme"])])
+                for frame in read_labels(split.labels[case.name])[0] if case.name in split.labels else ():
+                    counts = np.bincount(frame[frame > 0], minlength=max(members[-1]) + 1)
+                    volumes.append([counts[list(each)].sum() * voxel_volume(scans[0].grid, spec) for each in members])
+        except DPUError as error:
+            logger.warning("Left out of the training range: %s", error)
+    return measured, ends, volumes
+
+
+def _span(values: np.ndarray) -> list[float] | None:
+    values = values[~np.isnan(values)]
+    return [float(f"{end:.5g}") for end in (values.min(), values.max())] if len(values) else None

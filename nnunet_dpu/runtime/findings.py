@@ -1,0 +1,160 @@
+"""How a scan, or its mask, is unlike those that the model was trained on."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.runtime.grid import Grid
+from nnunet_dpu.runtime.preparation import _spacing, model_turn
+from nnunet_dpu.runtime.spec import ModelSpec, TrainingRange
+
+FAR = 2.0
+"""The factor beyond the training range from which a scan is named."""
+WRONG_SCALE = 2.5
+"""A scan fails if its spacing and its extent are both off by this factor, in the mean over the network's axes."""
+FEW_CASES, FEW_CASES_MARGIN = 20, 1.5
+"""A range from fewer cases is narrower than the truth, so it is widened by this factor."""
+NEARLY_EMPTY = 0.1
+"""Of the least foreground in training."""
+SAMPLED_VOXELS = 2**14
+
+
+class Finding(NamedTuple):
+    """One way in which a case is unlike training.
+
+    Attributes:
+        factor: How many times beyond the training range it lies; infinite for an empty mask.
+    """
+
+    kind: Literal["spacing", "extent", "intensity", "empty"]
+    factor: float
+    message: str
+
+
+def geometry(grid: Grid, spec: ModelSpec) -> np.ndarray:
+    """Spacing and extent, as (2, 3) in the network's axes and the plans' unit. NaN along an axis of one voxel."""
+    turn = model_turn(grid, spec)
+    shape = np.array(grid.shape)[list(turn.order)]
+    spacing = np.array(_spacing(grid, turn, spec))
+    return np.where(shape > 1, [spacing, spacing * shape], np.nan)
+
+
+def geometry_findings(grid: Grid, spec: ModelSpec) -> list[Finding]:
+    """From the header alone. Raises if the spacing cannot be the true one, since no sound mask can then be had."""
+    if (known := spec.trained_on) is None:
+        return []
+    measured = geometry(grid, spec)
+    beyond = _beyond(measured, known)
+    if not beyond.any():
+        return []
+    unit = "px" if spec.reader == "pixels" else "mm"
+    facts = (
+        f"It has a spacing of {_by(measured[0])} {unit} and an extent of {_by(measured[1])} {unit}, "
+        f"where the training scans had {range_text(spec, known)}."
+    )
+    scale = beyond[:, -len(spec.patch) :].mean(1)
+    if scale.min() > math.log(WRONG_SCALE) or scale.max() < -math.log(WRONG_SCALE):
+        raise DPUError(f"{facts} No sound mask can be had. Is the spacing lost, or not in millimetres?")
+    factors = _far(beyond, spec, known)
+    if factors[1] > FAR and grid.spacing is not None:
+        for spacing in itertools.permutations(grid.spacing):
+            if _far(_beyond(geometry(replace(grid, spacing=spacing, readings={}), spec), known), spec, known).max() <= FAR:
+                raise DPUError(
+                    f"{facts} No sound mask can be had. The spacing seems to be in the wrong order: "
+                    f"{_by(spacing)} would fit its {_by(grid.shape)} voxels (z, y, x)."
+                )
+    kind: Literal["spacing", "extent"] = "extent" if factors[1] > factors[0] else "spacing"
+    message = f"Its {kind} is unlike training, so check the header and the mask. {facts}"
+    return [Finding(kind, float(factors.max()), message)] if factors.max() > FAR else []
+
+
+def range_text(spec: ModelSpec, known: TrainingRange) -> str:
+    """The training scans' spacing and extent, in words."""
+    unit = "px" if spec.reader == "pixels" else "mm"
+    about, least = ("", "") if known["cases"] else ("about ", "at least about ")
+    return f"a spacing of {about}{_by(known['spacing'])} {unit} and an extent of {least}{_by(known['extent'])} {unit}"
+
+
+def _beyond(measured: np.ndarray, known: TrainingRange) -> np.ndarray:
+    """The logarithm of the factor by which each value is above (positive) or below (negative) its range."""
+    ranges = np.array([[span or [np.nan] * 2 for span in spans] for spans in (known["spacing"], known["extent"])])
+    margin = FEW_CASES_MARGIN if known["cases"] < FEW_CASES else 1
+    return np.nan_to_num(np.log(measured / np.clip(measured, ranges[..., 0] / margin, ranges[..., 1] * margin)))
+
+
+def _far(beyond: np.ndarray, spec: ModelSpec, known: TrainingRange) -> np.ndarray:
+    """The worst factor of the spacing, and of the extent."""
+    counted = beyond.copy()
+    counted[0, -len(spec.patch) :] = counted[0, -len(spec.patch) :].clip(min=0)  # Finer voxels lose nothing.
+    if not known["cases"]:  # The plans do not tell how large scans get.
+        counted[1] = counted[1].clip(max=0)
+    return np.exp(np.abs(counted).max(1))
+
+
+def _by(values: Sequence[float | list[float] | None] | np.ndarray) -> str:
+    """Numbers or ranges, one an axis."""
+    spans = [np.atleast_1d(np.nan if value is None else value) for value in values]
+    texts = ["–".join(dict.fromkeys(f"{float(f'{end:.3g}'):g}" for end in span)) for span in spans]
+    return " × ".join(texts).replace("nan", "any")
+
+
+def intensity_ends(voxels: np.ndarray, scheme: str) -> tuple[float, float] | None:
+    """The 0.5th and 99.5th percentiles of a sample of one channel (z, y, x). None if the sample shows nothing."""
+    step = max(round((voxels.size / SAMPLED_VOXELS) ** (1 / max(sum(size > 1 for size in voxels.shape), 1))), 1)
+    sample = voxels[:: min(step, -(-len(voxels) // 4)), ::step, ::step]
+    if sample.dtype.kind not in "biuf":
+        return None
+    sample = np.sort(sample[np.isfinite(sample)].astype(np.float64))
+    if not len(sample) or sample[0] == sample[-1]:
+        return None
+    ends = sample[[len(sample) // 200, -1 - len(sample) // 200]]
+    if scheme in ("ZScoreNormalization", "RescaleTo01Normalization"):
+        ends = (ends - sample.mean()) / sample.std()
+    elif scheme == "CTNormalization":
+        ends = ends.clip(min=-1024)  # Scanners pad with anything below air.
+    elif scheme == "RGBTo01Normalization" and voxels.dtype == np.uint16 and sample[-1] > 255:
+        ends /= 257
+    return float(ends[0]), float(ends[1])
+
+
+def intensity_findings(voxels: np.ndarray, spec: ModelSpec) -> list[Finding]:
+    """For a frame (channel, z, y, x): how little its intensities overlap the nearest span that training allows."""
+    findings = []
+    for values, channel, known in zip(voxels, spec.channels, spec.trained_on["intensity"] if spec.trained_on else []):
+        if known is None or (ends := intensity_ends(values, channel["scheme"])) is None:
+            continue
+        low, high = (float(np.clip(end, *known[side])) for end, side in zip(ends, ("low", "high")))
+        shared, whole = min(ends[1], high) - max(ends[0], low), max(ends[1], high) - min(ends[0], low)
+        if (low, high) != ends and whole > FAR * shared:
+            message = (
+                f"Its intensities are unlike training: is it another modality, or scaled? Channel {channel['name']} "
+                f"runs from {ends[0]:.4g} to {ends[1]:.4g}, and the nearest in training from {low:.4g} to {high:.4g}."
+            )
+            findings.append(Finding("intensity", whole / shared if shared > 0 else math.inf, message))
+    return findings
+
+
+def voxel_volume(grid: Grid, spec: ModelSpec) -> float:
+    """In millilitres; 1 for a picture. A lone slice counts as 1 mm thick, since its header may claim anything."""
+    if grid.spacing is None or spec.reader == "pixels":
+        return 1.0
+    return math.prod(step for step, size in zip(grid.spacing, grid.shape) if size > 1) / 1000
+
+
+def mask_findings(mask: np.ndarray, grid: Grid, spec: ModelSpec) -> list[Finding]:
+    """Whether a mask (frame, z, y, x) is empty or nearly so, unless training cases were too."""
+    if spec.trained_on is None or (least := (spec.trained_on["foreground"] or [None])[0]) == 0:
+        return []
+    volume = np.count_nonzero(mask) / len(mask) * voxel_volume(grid, spec)
+    question = "Is it the body part and modality that the model was trained on?"
+    if not volume:
+        return [Finding("empty", math.inf, f"Its mask is empty. {question}")]
+    if least is not None and volume < NEARLY_EMPTY * least:
+        message = f"Its mask is nearly empty: {volume / least:.1%} of the smallest in training. {question}"
+        return [Finding("empty", least / volume, message)]
+    return []
