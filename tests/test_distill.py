@@ -124,7 +124,7 @@ def test_a_stored_case_follows_the_content_of_its_inputs(workspace, tmp_path):
 def test_names_with_folders_are_labelled_in_the_asked_precision(workspace, tmp_path, monkeypatch):
     space, asked = workspace(), []
     cases = [Case(name, case.files) for name, case in zip(["a/b/c", "a/d/c", "x" * 200 + "/" + "y" * 200], space.cases)]
-    monkeypatch.setattr("nnunet_dpu.workflows.sources.find_cases", lambda *_: cases)
+    monkeypatch.setattr("nnunet_dpu.workflows.sources.find_cases", lambda *_, **__: cases)
     autocast = pseudo_labels.autocast
     monkeypatch.setattr(pseudo_labels, "autocast", lambda d, enabled: asked.append(enabled) or autocast(d))
     job = distill.Job(

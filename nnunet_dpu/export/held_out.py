@@ -11,7 +11,7 @@ import onnx
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.folders import read_labels, score_files
-from nnunet_dpu.evaluation.statistics import Scores, means, table
+from nnunet_dpu.evaluation.statistics import Scores, means, scan_numbers, table
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.export.graph import affordable_patch, pack
 from nnunet_dpu.runtime import Segmenter
@@ -88,7 +88,8 @@ class HeldOut:
 
 
 def _gains(before: Scores, after: Scores, name: str) -> bool:
-    if np.count_nonzero(table(before, [name], "reference_volume") > 0) < MIN_ISLAND_CASES:
+    present = table(before, [name], "reference_volume")[:, 0] > 0
+    if len(set(scan_numbers(before)[present])) < MIN_ISLAND_CASES:
         return False
     dice, hd95 = (
         means(table(after, [name], key))[0] - means(table(before, [name], key))[0] for key in ("dice", "hd95")

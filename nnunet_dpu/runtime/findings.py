@@ -63,7 +63,8 @@ def geometry_findings(grid: Grid, spec: ModelSpec) -> list[Finding]:
     factors = _far(beyond, spec, known)
     if factors[1] > FAR and grid.spacing is not None:
         for spacing in itertools.permutations(grid.spacing):
-            if _far(_beyond(geometry(replace(grid, spacing=spacing, readings={}), spec), known), spec, known).max() <= FAR:
+            reordered = geometry(replace(grid, spacing=spacing, readings={}), spec)
+            if _far(_beyond(reordered, known), spec, known).max() <= FAR:
                 raise DPUError(
                     f"{facts} No sound mask can be had. The spacing seems to be in the wrong order: "
                     f"{_by(spacing)} would fit its {_by(grid.shape)} voxels (z, y, x)."
@@ -110,9 +111,10 @@ def intensity_ends(voxels: np.ndarray, scheme: str) -> tuple[float, float] | Non
     if sample.dtype.kind not in "biuf":
         return None
     sample = np.sort(sample[np.isfinite(sample)].astype(np.float64))
+    sample = sample[len(sample) // 200 : len(sample) - len(sample) // 200]
     if not len(sample) or sample[0] == sample[-1]:
         return None
-    ends = sample[[len(sample) // 200, -1 - len(sample) // 200]]
+    ends = sample[[0, -1]]
     if scheme in ("ZScoreNormalization", "RescaleTo01Normalization"):
         ends = (ends - sample.mean()) / sample.std()
     elif scheme == "CTNormalization":

@@ -78,9 +78,13 @@ class RawDataset:
             cases = [Case(str(name), list(map(Path, each["images"]))) for name, each in sorted(listed.items())]
             labels = {str(name): Path(each["label"]) for name, each in listed.items()}
         else:
-            cases = find_cases(folder / "imagesTr", len(setup.channels))
-            endings = {case.name: description.get("file_ending", case.ending) for case in cases}
-            labels = {name: folder / "labelsTr" / f"{name}{ending}" for name, ending in endings.items()}
+            images, ending = folder / "imagesTr", description["file_ending"] if file.exists() else ""
+            cases = [  # As in nnU-Net, subfolders and files of other formats are no part of it.
+                case
+                for case in find_cases(images, len(setup.channels), pictures=takes_pictures(setup))
+                if case.files[0].parent == images and case.files[0].name.endswith(ending)
+            ]
+            labels = {case.name: folder / "labelsTr" / f"{case.name}{ending or case.ending}" for case in cases}
         root = os.environ.get("nnUNet_preprocessed")  # noqa: SIM112
         places = [Path(root, folder.name or folder.resolve().name), folder] if root else [folder]
         known = next(filter(None, map(read_splits, places)), [])
@@ -107,6 +111,11 @@ class RawDataset:
         return self.folder.resolve().name == setup.plans.dataset_name or len(self.cases) == setup.dataset.get(
             "numTraining"
         )
+
+
+def takes_pictures(setup: Setup) -> bool:
+    """Whether a model was trained on PNG files or the like, which beside other scans are only previews."""
+    return bool(setup.plans.plans["image_reader_writer"] == "NaturalImage2DIO")
 
 
 def own_split(model: TrainedModel, named: Path | None = None) -> Split:

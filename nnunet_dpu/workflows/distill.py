@@ -71,7 +71,7 @@ def _run(job: Job, work: Path, budget: float, deadline: float) -> tuple[dict[str
     planned = read_setup(location, location.load(next(iter(location.checkpoints))))
     own_dataset = RawDataset.find(planned, job.dataset)
     dataset = own_dataset if job.dataset or not job.images else None
-    sources = gather(location, planned, dataset, job.images)
+    sources = gather(location, planned, dataset, job.images, work)
     split, teacher = sources.split, TrainedModel.load(sources.teacher).marked(sources.leaked)
     setup = _student_setup(planned, sources, job.settings)
     check_teacher(teacher.setup, setup)

@@ -32,7 +32,8 @@ def report_on(
         contenders = [
             _contender(*each, Path(scratch, f"{index}.onnx")) for index, each in enumerate(zip(names, models))
         ]
-        cases = find_cases(scans, len(Segmenter(contenders[0].file).spec.channels))
+        spec = Segmenter(contenders[0].file).spec
+        cases = find_cases(scans, len(spec.channels), pictures=spec.reader == "pixels")
         references = None if labels is None else files_for([case.name for case in cases], labels, "reference")
         comparison = compare(contenders, cases, references, Path(scratch), tolerance=tolerance)
         write_report(comparison, page)

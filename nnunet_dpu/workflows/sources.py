@@ -9,7 +9,7 @@ import numpy as np
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.cases import Case, find_cases
-from nnunet_dpu.trained.dataset import RawDataset, Split, case_digest, teaching_folds
+from nnunet_dpu.trained.dataset import RawDataset, Split, case_digest, takes_pictures, teaching_folds
 from nnunet_dpu.trained.location import Location
 from nnunet_dpu.trained.model import Setup
 
@@ -34,9 +34,12 @@ class Sources:
     notes: list[str] = field(default_factory=list)
 
 
-def gather(teacher: Location, setup: Setup, dataset: RawDataset | None, images: Path | None) -> Sources:
-    """Split a labelled `dataset`, unlabelled `images`, or both."""
-    unlabelled = _shuffled(find_cases(images, len(setup.channels))) if images else []
+def gather(
+    teacher: Location, setup: Setup, dataset: RawDataset | None, images: Path | None, work: Path | None = None
+) -> Sources:
+    """Split a labelled `dataset`, unlabelled `images`, or both. The `work` folder is not searched for images."""
+    found = find_cases(images, len(setup.channels), output=work, pictures=takes_pictures(setup)) if images else []
+    unlabelled = _shuffled(found)
     if dataset is None:
         if len(unlabelled) < 2:
             raise DPUError(
