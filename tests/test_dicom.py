@@ -160,6 +160,7 @@ ENCODERS = {
     uid.JPEGExtended12Bit: lambda bits: imagecodecs.jpeg8_encode(bits, level=100, bitspersample=12),
     uid.JPEGBaseline8Bit: lambda bits: imagecodecs.jpeg8_encode(bits, level=100),
     uid.JPEG2000Lossless: lambda bits: imagecodecs.jpeg2k_encode(bits, codecformat="j2k", bitspersample=12),
+    uid.HTJ2KLossless: lambda bits: imagecodecs.htj2k_encode(bits, reversible=True),
 }
 LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import pydicom
 from pydicom import Dataset
-from pydicom.datadict import tag_for_keyword
 from pydicom.multival import MultiValue
+from pydicom.tag import Tag
 
 from nnunet_dpu.runtime.formats.scan import reading
 
@@ -82,26 +82,27 @@ def read_header(path: Path) -> list[Slice | Unused]:
             if not tags:
                 raise ValueError("it ends before its first tag")
             return [Unused(path, None, f"not a scan, but {kind.name.removesuffix(' Storage')}")]
-        if "BitsAllocated" not in tags:
-            raise ValueError("it ends before its pixels")
-        return [_read_slice(path, index, get, kind.name) for index, get in enumerate(_frames(tags))]
+        if max(tags.keys(), default=0) <= _tag("FrameOfReferenceUID"):
+            raise ValueError("it ends before its series is known")
+        frames = range(len(tags.get("PerFrameFunctionalGroupsSequence") or [None]))
+        return [_read_slice(path, index, FrameTags(tags, index), kind.name) for index in frames]
 
 
-def _frames(tags: Dataset) -> Iterator[Callable[..., Any]]:
-    """For each frame, a look-up in its own functional groups, then the shared ones, then the file's tags."""
-    shared = [item for groups in tags.get("SharedFunctionalGroupsSequence", []) for item in _items(groups)]
-    for groups in tags.get("PerFrameFunctionalGroupsSequence") or [Dataset()]:
-        owners = {tag: layer for layer in (tags, *shared, *_items(groups)) for tag in layer.keys()}  # noqa: SIM118
+class FrameTags:
+    """A frame's tags: those of its own functional groups, then the shared ones, then the file's."""
 
-        def get(*keys: str | int, owners: dict[Any, Dataset] = owners) -> Any:
-            """The first of these that has a value."""
-            for key in keys:
-                tag = tag_for_keyword(key) if isinstance(key, str) else key
-                if tag in owners and (value := owners[tag][tag].value):
-                    return value
-            return None
+    def __init__(self, tags: Dataset, index: int) -> None:
+        own = tags.get("PerFrameFunctionalGroupsSequence")
+        groups = [*tags.get("SharedFunctionalGroupsSequence", []), *([own[index]] if own else [])]
+        self._tags = tags
+        self._owners = {tag: item for group in groups for item in _items(group) for tag in item.keys()}  # noqa: SIM118
 
-        yield get
+    def __call__(self, *keys: str | int) -> Any:
+        """The first of these that has a value."""
+        for tag in map(_tag, keys):
+            if (element := self._owners.get(tag, self._tags).get(tag)) is not None and not element.is_empty:
+                return element.value
+        return None
 
 
 def _items(groups: Dataset) -> list[Dataset]:
@@ -109,7 +110,7 @@ def _items(groups: Dataset) -> list[Dataset]:
     return [element.value[0] for element in public if element.VR == "SQ" and element.value]
 
 
-def _read_slice(path: Path, index: int, get: Callable[..., Any], kind: str) -> Slice | Unused:
+def _read_slice(path: Path, index: int, get: FrameTags, kind: str) -> Slice | Unused:
     exam = tuple(str(get(key)) for key in ("PatientID", "StudyInstanceUID", "FrameOfReferenceUID"))
     description = str(get("SeriesDescription") or "")
     series = _series(int(get("SeriesNumber") or 0), str(get("SeriesInstanceUID")), exam, description)
@@ -124,6 +125,8 @@ def _read_slice(path: Path, index: int, get: Callable[..., Any], kind: str) -> S
     lacks = [
         key for key, count in _GEOMETRY.items() if len(numbers[key]) != count or not math.isfinite(sum(numbers[key]))
     ]
+    if get("BitsAllocated") is None:
+        return Unused(path, series, f"{path.name} is truncated: it ends before its pixels.", fails=True)
     fault = None
     if "MOSAIC" in words:
         fault = "is a Siemens mosaic, which is not read. Convert it to NIfTI, as dcm2niix does"
@@ -167,6 +170,7 @@ def _read_slice(path: Path, index: int, get: Callable[..., Any], kind: str) -> S
     )
 
 
+_tag = lru_cache(Tag)
 # One object for equal values, since a cohort has millions of slices.
 _series, _plane = lru_cache(256)(Series), lru_cache(256)(Plane)
 

@@ -1,19 +1,28 @@
 """Pixel values, through highdicom. Also a plugin for pydicom, whose own decoder of lossless JPEG is under the GPL."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import highdicom
 import numpy as np
 import pydicom
 from pydicom import Dataset, uid
-from pydicom.pixels import get_decoder
+from pydicom.pixels import get_decoder, pixel_array
 
+from nnunet_dpu.runtime.formats.dicom.headers import FrameTags
 from nnunet_dpu.runtime.formats.scan import reading
 from nnunet_dpu.runtime.grid import check_size
 
-_PLUGIN = "nnunet-dpu"
+_PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")
+_MEANING = (
+    *("Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "BitsStored", "PixelRepresentation"),
+    *("PhotometricInterpretation", "RescaleSlope", "RescaleIntercept", "ModalityLUTSequence", *_PADDING),
+)
+"""The tags that give stored numbers their values."""
+_FRAMES_A_CALL = 16
+"""A call to highdicom costs as much as reading a slice."""
 _CODECS = {
     **dict.fromkeys([uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1], "jpeg_decode"),
     **dict.fromkeys([uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K], "jpeg2k_decode"),
@@ -27,39 +36,54 @@ _SYNTAXES = {
 """Of a file that does not name its own, by whether it is implicit and little-endian."""
 
 
-def read_pixels(path: Path, indices: Sequence[int]) -> np.ndarray:
-    """Frames (index, y, x) in the modality's units, with bright as high. Padding is NaN."""
-    with reading(path):
-        tags = pydicom.dcmread(path, force=True)
-        if not tags.file_meta.get("TransferSyntaxUID"):
-            tags.file_meta.TransferSyntaxUID = _SYNTAXES[tags.original_encoding]  # type: ignore[index]
-        if "PixelData" not in tags:
-            raise ValueError("no pixel data")
-        check_size([int(tags.get("NumberOfFrames") or 1), tags.Rows, tags.Columns], f"{path.name} claims")
-        stored = tags.pixel_array.reshape(-1, tags.Rows, tags.Columns)[indices]
-        values = _image(tags, stored, indices).get_frames(dtype=np.float32, apply_real_world_transform=False)
-        if (padding := tags.get("PixelPaddingValue")) is not None:
-            limit = tags.get("PixelPaddingRangeLimit")
-            low, high = np.sort(np.array([padding, padding if limit is None else limit]).astype(stored.dtype))
-            values[(low <= stored) & (stored <= high)] = np.nan
-        return values
+class _Frame(NamedTuple):
+    path: Path
+    meaning: dict[str, Any]
+    stored: np.ndarray
 
 
-def _image(tags: Dataset, stored: np.ndarray, indices: Sequence[int]) -> highdicom.Image:
-    """Decoded frames with only what gives them their values.
+def read_pixels(sources: Iterable[tuple[Path, int]]) -> Iterator[np.ndarray]:
+    """The given frame (y, x) of each file, in the modality's units and with bright as high. Padding is NaN."""
+    for _, run in groupby(_decoded(sources), lambda frame: frame.meaning):
+        while frames := list(islice(run, _FRAMES_A_CALL)):
+            with reading(frames[0].path):
+                values = _values(np.stack([frame.stored for frame in frames]), frames[0].meaning)
+            yield from values
 
-    highdicom refuses a file that is big-endian, or lax in tags that pixels do not need, and leaves unused bits set.
+
+def _decoded(sources: Iterable[tuple[Path, int]]) -> Iterator[_Frame]:
+    for path, wanted in groupby(sources, lambda source: source[0]):
+        with reading(path):
+            tags = pydicom.dcmread(path, force=True)
+            if not tags.file_meta.get("TransferSyntaxUID"):
+                tags.file_meta.TransferSyntaxUID = _SYNTAXES[tags.original_encoding]  # type: ignore[index]
+            if "PixelData" not in tags:
+                raise ValueError("no pixel data")
+            shape = int(tags.get("NumberOfFrames") or 1), tags.Rows, tags.Columns
+            check_size(shape, f"{path.name} claims")
+            stored = pixel_array(tags).reshape(shape)
+            for _, index in wanted:
+                get = FrameTags(tags, index)
+                yield _Frame(path, {key: value for key in _MEANING if (value := get(key)) is not None}, stored[index])
+
+
+def _values(stored: np.ndarray, meaning: dict[str, Any]) -> np.ndarray:
+    """Apply rescaling, look-up tables and inversion.
+
+    highdicom gets decoded frames and no other tags: it refuses a file that is big-endian or lax in tags that pixels
+    do not need, and leaves unused bits set.
     """
-    image = tags.group_dataset(0x0028)
+    image = Dataset()
+    image.update({key: value for key, value in meaning.items() if key not in _PADDING})
     image.file_meta = pydicom.FileMetaDataset()
     image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     image.SOPClassUID, image.NumberOfFrames = uid.EnhancedMRImageStorage, len(stored)
     image.PixelData = stored.astype(stored.dtype.newbyteorder("<"), copy=False).tobytes()
-    if own := tags.get("PerFrameFunctionalGroupsSequence"):
-        image.PerFrameFunctionalGroupsSequence = [own[index].group_dataset(0x0028) for index in indices]
-    if shared := tags.get("SharedFunctionalGroupsSequence"):
-        image.SharedFunctionalGroupsSequence = [shared[0].group_dataset(0x0028)]
-    return highdicom.Image.from_dataset(image, copy=False)
+    values = highdicom.Image.from_dataset(image, copy=False).get_frames(dtype=np.float32)
+    if limits := [meaning[key] for key in _PADDING if key in meaning]:
+        padding = np.array(limits).astype(stored.dtype)  # Files give it with or without a sign.
+        values[(padding.min() <= stored) & (stored <= padding.max())] = np.nan
+    return values
 
 
 def is_available(syntax: str) -> bool:
@@ -75,4 +99,4 @@ def decode(frame: bytes, runner: Any) -> bytes:
 
 
 for _syntax in _CODECS:
-    get_decoder(_syntax).add_plugin(_PLUGIN, (__name__, "decode"))
+    get_decoder(_syntax).add_plugin("nnunet-dpu", (__name__, "decode"))

@@ -10,7 +10,7 @@ from highdicom.spatial import create_affine_matrix_from_attributes
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.formats.dicom.headers import Series, Slice
-from nnunet_dpu.runtime.formats.dicom.ordering import depths, even_step, grouped
+from nnunet_dpu.runtime.formats.dicom.ordering import depths, even_step
 from nnunet_dpu.runtime.formats.dicom.pixels import read_pixels
 from nnunet_dpu.runtime.formats.nifti import header_for, save_nifti
 from nnunet_dpu.runtime.formats.scan import Scan, reading
@@ -63,10 +63,9 @@ class Volume:
     def _load(self) -> np.ndarray:
         sources = self.sources.reshape(-1, 2)
         voxels = np.empty((len(sources), *self.size), np.float32)
-        for places in grouped(range(len(sources)), lambda place: sources[place, 0]):
-            path = self.files[sources[places[0], 0]]
-            with reading(path):
-                voxels[places] = read_pixels(path, sources[places, 1].tolist())
+        order = np.argsort(sources[:, 0], kind="stable")  # Each file is read once.
+        for place, values in zip(order, read_pixels((self.files[file], frame) for file, frame in sources[order])):
+            voxels[place] = values
         if np.isnan(voxels.min()):
             np.copyto(voxels, np.fmin.reduce(voxels, None, initial=0), where=np.isnan(voxels))
         return voxels.reshape(len(self.sources), 1, -1, *self.size)
