@@ -181,6 +181,7 @@ def test_transfer_syntaxes(scan, syntax, kind):
         patterns = tags.pixel_array.astype(dtype) & (2**bits - 1)  # No sign in the unused bits.
         tags.PhotometricInterpretation = "MONOCHROME1" if kind == "inverted" else "MONOCHROME2"
         if syntax in ENCODERS:
+            patterns = tags.pixel_array if syntax in uid.JPEG2000TransferSyntaxes else patterns
             tags.PixelData = pydicom.encaps.encapsulate([ENCODERS[syntax](patterns)])
         elif syntax.is_compressed:
             tags.compress(syntax)

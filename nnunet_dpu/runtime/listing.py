@@ -80,7 +80,7 @@ class Listing:
 
     def _enter(self, folder: Path, output: Path | None, above: tuple[Path, ...]) -> None:
         if (folder / MASKS_MARK).exists() or (output and folder.resolve() == output.resolve()):
-            self.left_out.add(folder, "a folder for masks")
+            self.left_out.add(folder, "an output folder")
         elif folder.name == "derivatives" and folder.with_name("dataset_description.json").exists():
             self.left_out.add(folder, "the derivatives of a BIDS dataset")
         elif folder.resolve() not in above:
