@@ -128,7 +128,8 @@ def test_a_damaged_zip_is_named(workspace, tmp_path):
     data = archive.read_bytes()
     with zipfile.ZipFile(archive) as whole:
         starts = [m.header_offset + 30 + len(m.filename) for m in whole.infolist() if not m.is_dir()]
-    for index in [*starts, *(start + 40 for start in starts), data.rindex(b"final.pth")]:
+    comment_length = data.index(b"PK\x01\x02") + 33
+    for index in [*starts, *(start + 40 for start in starts), data.rindex(b"final.pth"), comment_length]:
         archive.write_bytes(flipped(data, index, 1))
         with pytest.raises(DPUError, match=r"model\.zip.* damaged"):
             open_model(archive)

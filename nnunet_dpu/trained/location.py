@@ -82,8 +82,10 @@ def _in_folder(folder: Entry) -> Location:
 def _in_zip(path: Path) -> Location:
     with _unzipping(path):
         root = zipfile.Path(path)
-        for member in root.root.infolist():  # Opening checks its name. With a damaged one, a fold would go unnoticed.
+        for member in root.root.infolist():  # No checksum covers the index, and damage there would hide a fold.
             root.root.open(member).close()
+            if member.comment.startswith(b"PK\x01\x02"):
+                raise zipfile.BadZipFile("an entry of its index runs into the next")
     finals = (name for name in root.root.namelist() if name.endswith(f"/{FINAL}"))
     folders = sorted({"/".join(name.split("/")[:-2]) for name in finals})
     if len(folders) != 1:

@@ -170,7 +170,10 @@ def _network(setup: Setup, checkpoint: dict[str, Any], location: Location, *, qu
     except ImportError as error:
         name = configuration.network_arch_class_name
         raise DPUError(f"{folder} needs the network {name}, which is not installed.") from error
-    except (RuntimeError, TypeError, ValueError, LookupError, AssertionError, AttributeError) as error:
+    except KeyError as error:
+        key = "dpu_architecture" if "dpu" in checkpoint else "architecture"
+        raise DPUError(f'The plans.json of {folder}: {error} is missing from "{key}", or not valid there.') from error
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError, AttributeError) as error:
         cause = " ".join(str(error).split())[:300] + _edits(setup, checkpoint)
         if build is None:
             raise DPUError(
