@@ -147,9 +147,9 @@ def test_refusals(evaluate, tmp_path, write, labels, message):
 
 
 def test_report_takes_every_form(model, tmp_path, capsys):
-    for name in "abc":
+    for name in ("sub-01/anat/a", "b", "c/ct"):
         save(tmp_path / f"scans/{name}.nii.gz", heart()[0])
-    for name in ("a", "spare"):
+    for name in ("sub-01/anat/a", "spare"):
         save(tmp_path / f"labels/{name}.nii.gz", LABELS)
     slicer(tmp_path / "labels/b.seg.nrrd", [[item] for item in reversed(ORGANS.items())])
     separate(tmp_path / "labels/c/segmentations", ORGANS)
@@ -157,6 +157,6 @@ def test_report_takes_every_form(model, tmp_path, capsys):
     assert cli("report", model, model, *options) == 0
     assert "spare.nii.gz" in capsys.readouterr().err
     dice = json.loads((tmp_path / "report.json").read_text())["models"][1]["case_dice"]
-    assert dice["a"] == dice["b"] == dice["c"] > 0
+    assert dice["sub-01/anat/a"] == dice["b"] == dice["c/ct"] > 0
     pictures = re.findall(r'src="(data:image[^"]+)" alt="Reference', (tmp_path / "report.html").read_text())
     assert pictures == pictures[:1] * 3
