@@ -154,7 +154,7 @@ def test_int8_is_judged_by_structure_and_by_case(cases, structures, points, reas
     safe, why = held_out.judge_int8(scores(before), scores(after), names)
     assert safe == (reason is None)
     assert (reason or "moves Dice by -0.05") in why
-    assert not held_out.judge_int8(scores(before), scores(before), [*names, "never seen"])[0]
+    assert held_out.unseen(scores(before), [*names, "rare"]) == ["rare"]
 
 
 def test_many_classes_get_smaller_passes_and_the_same_cost():

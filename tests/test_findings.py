@@ -89,6 +89,21 @@ def test_intensities_that_are_not_hounsfield_units_are_named(tmp_path):
         assert [finding.kind for finding in intensity_findings(wrong, spec)] == ["intensity"]
 
 
+def test_noise_is_named_unless_training_had_it(tmp_path):
+    spec, noise = surveyed(tmp_path, toy_spec(make_setup())), np.random.default_rng(0).normal(size=(1, 5, 34, 40))
+    assert [finding.kind for finding in intensity_findings(noise, spec)] == ["noise"]
+    spec.trained_on["intensity"] = [{"correlation": [0.05, 0.9]}]
+    assert not intensity_findings(noise, spec)
+
+
+def test_a_slightly_wrong_order_is_named():
+    fingerprint = {"spacings": [[2.5, 3.9, 3.9]] * 20, "shapes_after_crop": [[128] * 3] * 20}
+    spec = toy_spec(make_setup(dimensions=3, plans={"original_median_spacing_after_transp": [2.5, 3.9, 3.9]}))
+    spec = replace(spec, trained_on=training_range(spec, Split(), fingerprint))
+    assert "wrong order: 2.5 × 3.9 × 3.9" in geometry_findings(Grid((128,) * 3, (3.9, 3.9, 2.5)), spec)[0].message
+    assert not geometry_findings(Grid((128,) * 3, (3.9, 3.9, 3.9)), spec)
+
+
 def test_an_empty_mask_is_named_unless_training_had_one(tmp_path):
     spec, grid = surveyed(tmp_path, toy_spec(make_setup())), Grid((5, 34, 40), (8, 1.5, 1.5))
     mask = np.zeros((1, *grid.shape), np.uint8)
@@ -119,4 +134,4 @@ def test_the_example_model_names_what_it_cannot_handle(real_data, caplog):
     assert not caplog.records
     segmenter.segment_array(scan, (1, 1, 1))
     segmenter.segment_array(np.random.default_rng(0).normal(size=scan.shape), (10, 1.37, 1.37))
-    assert [record.finding.kind for record in caplog.records] == ["spacing", "empty"]
+    assert [record.finding.kind for record in caplog.records] == ["spacing", "noise", "empty"]

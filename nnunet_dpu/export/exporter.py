@@ -13,7 +13,7 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.export.description import describe
 from nnunet_dpu.export.graph import Ensemble, check_against_torch, cost, pack, trace
-from nnunet_dpu.export.held_out import MIN_ISLAND_CASES, HeldOut, judge_int8
+from nnunet_dpu.export.held_out import MIN_ISLAND_CASES, HeldOut, judge_int8, unseen
 from nnunet_dpu.export.quantization import calibration_patches, quantize
 from nnunet_dpu.export.survey import commonest_orientation, training_range
 from nnunet_dpu.files import atomic
@@ -100,17 +100,16 @@ def _tune(
         steps, masks = held_out.choose_islands(held_out.predict(graph, []))
     if wanted == "fp32":
         return graph, steps, "fp32", "as requested"
-    if wanted == "auto" and not (split.training and held_out.cases):
+    if wanted == "int8":
+        quantized = quantize(graph, calibration_patches(split.training, spec), scratch)
+        return quantized, steps, "int8", "as requested, with its Dice unchecked"
+    if not (split.training and held_out.cases):
         lack = "no labelled cases to calibrate and check INT8 on; name the raw dataset with --dataset"
         return graph, steps, "fp32", lack
-    logger.info("Calibrating INT8 on training cases.")
+    logger.info("Calibrating INT8, and comparing it with fp32 on %d held-out cases.", len(held_out.cases))
+    scores, names = (masks or held_out.predict(graph, steps)).scores, list(Structures.from_labels(spec.labels).members)
+    if absent := unseen(scores, names):
+        return graph, steps, "fp32", f"INT8 cannot be checked on {absent[0]}, which is in no held-out case"
     quantized = quantize(graph, calibration_patches(split.training, spec), scratch)
-    if wanted == "int8":
-        return quantized, steps, "int8", "as requested, with its Dice unchecked"
-    logger.info("Comparing INT8 with fp32 on %d held-out cases.", len(held_out.cases))
-    safe, reason = judge_int8(
-        (masks or held_out.predict(graph, steps)).scores,
-        held_out.predict(quantized, steps).scores,
-        list(Structures.from_labels(spec.labels).members),
-    )
+    safe, reason = judge_int8(scores, held_out.predict(quantized, steps).scores, names)
     return (quantized, steps, "int8", reason) if safe else (graph, steps, "fp32", reason)

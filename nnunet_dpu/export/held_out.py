@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.evaluation.folders import read_labels, score_files
+from nnunet_dpu.evaluation.folders import score_files
+from nnunet_dpu.evaluation.labels import read_labels
 from nnunet_dpu.evaluation.statistics import Scores, means, scan_numbers, table
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.export.graph import affordable_patch, pack
@@ -97,11 +98,14 @@ def _gains(before: Scores, after: Scores, name: str) -> bool:
     return bool(dice > 0 or (hd95 < 0 and 100 * dice >= -ISLAND_DICE_COST))
 
 
+def unseen(scores: Scores, names: Sequence[str]) -> list[str]:
+    """The structures that no case has, on which INT8 therefore cannot be checked."""
+    return [name for name in names if not any(name in case for case in scores.values())]
+
+
 def judge_int8(fp32: Scores, int8: Scores, names: Sequence[str]) -> tuple[bool, str]:
     """Whether INT8 keeps the Dice in the mean, in each structure, in each case and in each pair of those, and why."""
     before, after = (100 * table(scores, names, "dice") for scores in (fp32, int8))
-    if unseen := [name for name, column in zip(names, before.T) if np.isnan(column).all()]:
-        return False, f"INT8 cannot be checked on {unseen[0]}, which is in no held-out case"
     # A structure that is rightly absent has no Dice. One that only INT8 finds must count against it.
     scored = ~(np.isnan(before) & np.isnan(after))
     loss = np.where(scored, np.nan_to_num(before, nan=100) - np.nan_to_num(after, nan=100), np.nan)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.evaluation.folders import read_labels
+from nnunet_dpu.evaluation.labels import read_labels
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.channels import read_channels
-from nnunet_dpu.runtime.findings import geometry, intensity_ends, voxel_volume
+from nnunet_dpu.runtime.findings import Intensities, geometry, intensities, voxel_volume
 from nnunet_dpu.runtime.spec import ModelSpec, TrainingRange
 from nnunet_dpu.trained.dataset import Split
 
@@ -34,7 +34,7 @@ def commonest_orientation(cases: Sequence[Case]) -> str | None:
 def training_range(spec: ModelSpec, split: Split, fingerprint: Mapping[str, Any] | None) -> TrainingRange:
     """From the scans of `split`, or else from nnU-Net's dataset_fingerprint.json, or else from the plans."""
     known = spec.planned_range()
-    measured, ends, volumes = _read(spec, split)
+    measured, channels, volumes = _read(spec, split)
     if not measured and fingerprint and "spacings" in fingerprint and "shapes_after_crop" in fingerprint:
         spacings, shapes = (np.array(fingerprint[key])[:, spec.transpose] for key in ("spacings", "shapes_after_crop"))
         measured = [np.where(shape > 1, [steps, steps * shape], np.nan) for steps, shape in zip(spacings, shapes)]
@@ -46,21 +46,21 @@ def training_range(spec: ModelSpec, split: Split, fingerprint: Mapping[str, Any]
         known["cases"] = len(measured)
     if measured:
         known["spacing"], known["extent"] = ([_span(axis) for axis in part] for part in np.stack(measured, -1))
-    for channel, pairs in enumerate(ends):
-        if pairs:
-            known["intensity"][channel] = dict(zip(("low", "high"), map(_span, np.transpose(pairs))))  # type: ignore[arg-type]
+    for channel, found in enumerate(channels):
+        if found:
+            known["intensity"][channel] = dict(zip(Intensities._fields, map(_span, np.transpose(found))))  # type: ignore[arg-type]
     if volumes:
         *each, known["foreground"] = map(_span, np.transpose(volumes))
         known["volumes"] = dict(zip(Structures.from_labels(spec.labels).members, each))  # type: ignore[arg-type]
     return known
 
 
-def _read(spec: ModelSpec, split: Split) -> tuple[list[np.ndarray], list[list[tuple[float, float]]], list[list[float]]]:
-    """Each case's geometry, each channel's intensity ends, and each frame's volumes with the foreground's last."""
+def _read(spec: ModelSpec, split: Split) -> tuple[list[np.ndarray], list[list[Intensities]], list[list[float]]]:
+    """Each case's geometry, each channel's intensities, and each frame's volumes with the foreground's last."""
     members = list(Structures.from_labels(spec.labels).members.values())
     members.append(tuple({label for labels in members for label in labels if label}))
     measured, volumes, voxels = [], [], 0
-    ends: list[list[tuple[float, float]]] = [[] for _ in spec.channels]
+    channels: list[list[Intensities]] = [[] for _ in spec.channels]
     cases = [*split.training, *split.validation]
     for count, index in enumerate(np.random.default_rng(0).permutation(len(cases))):
         case = cases[index]
@@ -71,14 +71,14 @@ def _read(spec: ModelSpec, split: Split) -> tuple[list[np.ndarray], list[list[tu
                 if count >= READ_CASES and voxels >= READ_VOXELS:
                     continue
                 voxels += scans[0].frames * math.prod(scans[0].grid.shape)
-                for pairs, values, channel in zip(ends, read_channels(scans, spec)[0], spec.channels):
-                    pairs += filter(None, [intensity_ends(values, channel["scheme"])])
+                for found, values, channel in zip(channels, read_channels(scans, spec)[0], spec.channels):
+                    found += filter(None, [intensities(values, channel["scheme"])])
                 for frame in read_labels(split.labels[case.name])[0] if case.name in split.labels else ():
                     counts = np.bincount(frame[frame > 0], minlength=max(members[-1]) + 1)
                     volumes.append([counts[list(each)].sum() * voxel_volume(scans[0].grid, spec) for each in members])
         except DPUError as error:
             logger.warning("Left out of the training range: %s", error)
-    return measured, ends, volumes
+    return measured, channels, volumes
 
 
 def _span(values: np.ndarray) -> list[float] | None:

@@ -17,21 +17,25 @@ FAR = 2.0
 """The factor beyond the training range from which a scan is named."""
 WRONG_SCALE = 2.5
 """A scan fails if its spacing and its extent are both off by this factor, in the mean over the network's axes."""
+MISORDERED = 1.25
+"""A smaller factor is enough to name a scan that fits the range once its spacing is put in another order."""
 FEW_CASES, FEW_CASES_MARGIN = 20, 1.5
 """A range from fewer cases is narrower than the truth, so it is widened by this factor."""
 NEARLY_EMPTY = 0.1
 """Of the least foreground in training."""
-SAMPLED_VOXELS = 2**14
+NOISE = 0.1
+"""The correlation of neighbouring voxels below which a scan shows nothing but noise."""
+SAMPLED_VOXELS = 2**12
 
 
 class Finding(NamedTuple):
     """One way in which a case is unlike training.
 
     Attributes:
-        factor: How many times beyond the training range it lies; infinite for an empty mask.
+        factor: How many times beyond the training range it lies; infinite for noise and for an empty mask.
     """
 
-    kind: Literal["spacing", "extent", "intensity", "empty"]
+    kind: Literal["spacing", "extent", "intensity", "noise", "empty"]
     factor: float
     message: str
 
@@ -61,14 +65,16 @@ def geometry_findings(grid: Grid, spec: ModelSpec) -> list[Finding]:
     if scale.min() > math.log(WRONG_SCALE) or scale.max() < -math.log(WRONG_SCALE):
         raise DPUError(f"{facts} No sound mask can be had. Is the spacing lost, or not in millimetres?")
     factors = _far(beyond, spec, known)
-    if factors[1] > FAR and grid.spacing is not None:
-        for spacing in itertools.permutations(grid.spacing):
-            reordered = geometry(replace(grid, spacing=spacing, readings={}), spec)
-            if _far(_beyond(reordered, known), spec, known).max() <= FAR:
-                raise DPUError(
-                    f"{facts} No sound mask can be had. The spacing seems to be in the wrong order: "
-                    f"{_by(spacing)} would fit its {_by(grid.shape)} voxels (z, y, x)."
-                )
+    if factors[1] > MISORDERED and grid.spacing is not None:
+        misfit, spacing = min(
+            (_far(_beyond(geometry(replace(grid, spacing=each, readings={}), spec), known), spec, known).max(), each)
+            for each in itertools.permutations(grid.spacing)
+        )
+        hint = f"The spacing seems to be in the wrong order: {_by(spacing)} would fit its {_by(grid.shape)} voxels."
+        if factors[1] > FAR >= misfit:
+            raise DPUError(f"{facts} No sound mask can be had. {hint}")
+        if misfit == 1:
+            return [Finding("spacing", float(factors.max()), f"{hint} {facts}")]
     kind: Literal["spacing", "extent"] = "extent" if factors[1] > factors[0] else "spacing"
     message = f"Its {kind} is unlike training, so check the header and the mask. {facts}"
     return [Finding(kind, float(factors.max()), message)] if factors.max() > FAR else []
@@ -104,40 +110,58 @@ def _by(values: Sequence[float | list[float] | None] | np.ndarray) -> str:
     return " × ".join(texts).replace("nan", "any")
 
 
-def intensity_ends(voxels: np.ndarray, scheme: str) -> tuple[float, float] | None:
-    """The 0.5th and 99.5th percentiles of a sample of one channel (z, y, x). None if the sample shows nothing."""
+class Intensities(NamedTuple):
+    """One channel of one scan. `TrainingRange` defines the fields."""
+
+    low: float
+    high: float
+    correlation: float
+
+
+def intensities(voxels: np.ndarray, scheme: str) -> Intensities | None:
+    """From a sample of one channel (z, y, x). None if the sample shows nothing."""
+    if voxels.dtype.kind not in "biuf":
+        return None
     step = max(round((voxels.size / SAMPLED_VOXELS) ** (1 / max(sum(size > 1 for size in voxels.shape), 1))), 1)
-    sample = voxels[:: min(step, -(-len(voxels) // 4)), ::step, ::step]
-    if sample.dtype.kind not in "biuf":
+    rows = np.moveaxis(voxels, int(np.argmax(voxels.shape)), -1)
+    rows = rows[tuple(slice(None, None, min(step, -(-size // 4))) for size in rows.shape[:2])]
+    pairs = np.array([rows[..., :-1:step].ravel(), rows[..., 1::step].ravel()], np.float64)
+    pairs = pairs[:, np.isfinite(pairs).all(0)]
+    if not (count := pairs.shape[1]):
         return None
-    sample = np.sort(sample[np.isfinite(sample)].astype(np.float64))
-    sample = sample[len(sample) // 200 : len(sample) - len(sample) // 200]
-    if not len(sample) or sample[0] == sample[-1]:
+    ends = np.sort(pairs[0])[[count // 200, -1 - count // 200]]
+    pairs = pairs.clip(*ends)
+    mean, variance = pairs.mean(), pairs.var()
+    if ends[0] == ends[1] or not 0 < variance < math.inf:
         return None
-    ends = sample[[0, -1]]
     if scheme in ("ZScoreNormalization", "RescaleTo01Normalization"):
-        ends = (ends - sample.mean()) / sample.std()
+        ends = (ends - mean) / math.sqrt(variance)
     elif scheme == "CTNormalization":
         ends = ends.clip(min=-1024)  # Scanners pad with anything below air.
-    elif scheme == "RGBTo01Normalization" and voxels.dtype == np.uint16 and sample[-1] > 255:
+    elif scheme == "RGBTo01Normalization" and voxels.dtype == np.uint16 and ends[1] > 255:
         ends /= 257
-    return float(ends[0]), float(ends[1])
+    return Intensities(float(ends[0]), float(ends[1]), float((pairs - mean).prod(0).mean() / variance))
 
 
 def intensity_findings(voxels: np.ndarray, spec: ModelSpec) -> list[Finding]:
-    """For a frame (channel, z, y, x): how little its intensities overlap the nearest span that training allows."""
+    """For a frame (channel, z, y, x): whether it is noise, or barely overlaps the nearest span that training allows."""
     findings = []
     for values, channel, known in zip(voxels, spec.channels, spec.trained_on["intensity"] if spec.trained_on else []):
-        if known is None or (ends := intensity_ends(values, channel["scheme"])) is None:
+        if (found := intensities(values, channel["scheme"])) is None:
             continue
-        low, high = (float(np.clip(end, *known[side])) for end, side in zip(ends, ("low", "high")))
-        shared, whole = min(ends[1], high) - max(ends[0], low), max(ends[1], high) - min(ends[0], low)
-        if (low, high) != ends and whole > FAR * shared:
-            message = (
-                f"Its intensities are unlike training: is it another modality, or scaled? Channel {channel['name']} "
-                f"runs from {ends[0]:.4g} to {ends[1]:.4g}, and the nearest in training from {low:.4g} to {high:.4g}."
-            )
-            findings.append(Finding("intensity", whole / shared if shared > 0 else math.inf, message))
+        if found.correlation < NOISE and known.get("correlation", [1])[0] > FAR * NOISE:
+            message = f"It is unlike training: channel {channel['name']} seems to hold nothing but noise."
+            findings.append(Finding("noise", math.inf, message))
+        elif "low" in known:
+            low, high = float(np.clip(found.low, *known["low"])), float(np.clip(found.high, *known["high"]))
+            shared, whole = min(found.high, high) - max(found.low, low), max(found.high, high) - min(found.low, low)
+            if whole > FAR * shared:
+                message = (
+                    f"Its intensities are unlike training: is it another modality, or scaled? Channel "
+                    f"{channel['name']} runs from {found.low:.4g} to {found.high:.4g}, and the nearest span in "
+                    f"training from {low:.4g} to {high:.4g}."
+                )
+                findings.append(Finding("intensity", whole / shared if shared > 0 else math.inf, message))
     return findings
 
 

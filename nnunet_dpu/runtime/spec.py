@@ -24,8 +24,9 @@ class TrainingRange(TypedDict):
             patch's extent, which a typical scan reaches or exceeds.
         spacing: A range for each of the network's three axes, in millimetres.
         extent: The same for the size of the whole scan.
-        intensity: For each channel, a range for its `low` end and one for its `high` end, in which None is no limit.
-            The ends are the 0.5th and 99.5th percentiles, in standard deviations if the model ignores the scale.
+        intensity: For each channel, what is known of three ranges, in which None is no limit. `low` and `high` are a
+            scan's 0.5th and 99.5th percentiles, in standard deviations if the model ignores the scale. `correlation`
+            is that of neighbouring voxels.
         volumes: A range for each structure, by name: millilitres a frame, or pixels for pictures. Empty without labels.
         foreground: The same for all structures together.
     """
@@ -33,7 +34,7 @@ class TrainingRange(TypedDict):
     cases: int
     spacing: list[list[float] | None]
     extent: list[list[float] | None]
-    intensity: list[dict[str, list[Any]] | None]
+    intensity: list[dict[str, list[Any]]]
     volumes: dict[str, list[float]]
     foreground: list[float] | None
 
@@ -87,10 +88,10 @@ class ModelSpec:
             spacing[0] = None
         extent = [None, *([size * step] * 2 for size, step in zip(self.patch, self.spacing))][-3:]
         # A scan in Hounsfield units spans at least the darker half of what the structures in it do.
-        intensity: list[dict[str, list[Any]] | None] = [
+        intensity: list[dict[str, list[Any]]] = [
             {"low": [None, known["percentile_00_5"]], "high": [known["mean"], None]}
             if known and known["percentile_00_5"] < 0
-            else None
+            else {}
             for known in (channel["intensities"] for channel in self.channels)
         ]
         return TrainingRange(cases=0, spacing=spacing, extent=extent, intensity=intensity, volumes={}, foreground=None)
