@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from nnunet_dpu.architectures.dpunet import Scales
 from nnunet_dpu.distillation.methods import METHODS, Lesson
 from nnunet_dpu.distillation.objective import scale_weights
 from nnunet_dpu.losses import distillation as losses
-from nnunet_dpu.losses.reference import Reference
+from nnunet_dpu.losses.answers import MISSING, Best, pack, unpack
+from nnunet_dpu.losses.reference import Heads, Reference
+from nnunet_dpu.losses.sampling import sample_cells
 from nnunet_dpu.losses.supervised import Dice, supervised_loss
 
 seeds = st.integers(0, 1000)
@@ -29,7 +32,7 @@ VARIANTS = [
 
 
 def classes(labels, count=3, ignore=None):
-    return Reference.from_labels(labels, [[label] for label in range(count)], regions=False, ignore=ignore)
+    return Reference(labels, Heads.of([[label] for label in range(count)], ignore=ignore))
 
 
 # Class 1 has overlap 1.5, predicted mass 2 (1.5 squared) and volume 2. Class 2 has 0.25, 0.75 (0.3125) and 1.
@@ -99,7 +102,7 @@ def test_the_default_is_nnunets_loss(seed, regions, ignore, batch, size):
         heads = [[0], [1], [2]]
         stock = DC_and_CE_loss(options, {}, ignore_label=3 if ignore else None, dice_class=MemoryEfficientSoftDiceLoss)
         expected = stock(logits, labels[:, None])
-    reference = Reference.from_labels(labels, heads, regions=regions, ignore=3 if ignore else None)
+    reference = Reference(labels, Heads.of(heads, regions=regions, ignore=3 if ignore else None))
     assert supervised_loss(logits, reference, Dice(batch=batch)).item() == pytest.approx(expected.item(), abs=1e-5)
 
 
@@ -107,7 +110,56 @@ def test_scales_are_weighted_and_sampled_as_in_nnunet():
     assert scale_weights(3) == pytest.approx([4 / 7, 2 / 7, 1 / 7])
     reference = classes(torch.randint(3, (2, 4, 16, 8)))
     expected = torch.nn.functional.interpolate(reference.masks.float(), (4, 4, 4), mode="nearest-exact")
-    assert torch.equal(reference.sampled((4, 4, 4)).masks, expected.bool())
+    assert torch.equal(reference.coarse((1, 4, 2)).masks, expected.bool())
+
+
+def organs(count=60):
+    """Blocks of 3 voxels, so that borders run through cells of 2."""
+    blocks = torch.randint(count, (2, 8, 8, 8)) * (torch.rand(2, 8, 8, 8) < 0.3)
+    return blocks.repeat_interleave(3, 1).repeat_interleave(3, 2).repeat_interleave(3, 3)
+
+
+@pytest.mark.parametrize("dice", [dice for dice in VARIANTS if not isinstance(dice.weights, list)])
+def test_a_sample_of_cells_keeps_the_loss_and_its_gradient(dice):
+    torch.manual_seed(0)
+    reference = classes(organs(61), 60, ignore=60)
+    gain = torch.tensor(6.0, requires_grad=True)
+    logits = gain * reference.masks.roll(1, 2) + torch.randn(reference.masks.shape)
+    losses = [supervised_loss(logits, reference, dice)]
+    for phase in np.arange(0.1, 1, 0.2):
+        cells, sample = sample_cells(reference, (2, 2, 2), phase)
+        picked = replace(reference, answers=logits).at(cells, (2, 2, 2), cells).answers
+        assert picked.numel() <= 16 * reference.labels.numel()
+        losses.append(supervised_loss(picked, sample, dice))
+    whole, *sampled = ([loss.item(), torch.autograd.grad(loss, gain, retain_graph=True)[0].item()] for loss in losses)
+    assert np.mean(sampled, 0) == pytest.approx(whole, rel=0.08 if dice.weights else 0.03)
+
+
+def test_few_classes_are_scored_at_every_voxel():
+    reference = classes(organs(16), 16)
+    assert sample_cells(reference, (2, 2, 2), 0.5) == (None, reference)
+
+
+@given(seeds, st.sampled_from([3, 4, 118, 300]), st.booleans())
+def test_packed_answers_keep_the_best_heads_and_their_scores(seed, count, regions):
+    torch.manual_seed(seed)
+    best = Best.of(3 * torch.randn(5, 7, count), 3, regions=regions)
+    found = unpack(pack(best, count), count)
+    assert torch.equal(found.heads, best.heads.long())
+    torch.testing.assert_close(found.scores, best.scores.clamp(-10, 10), atol=10.5 * count / 2**15, rtol=0)
+
+
+@given(seeds, st.booleans())
+def test_the_stored_term_is_kl_plus_a_soft_dice_where_the_teacher_answered(seed, regions):
+    student, teacher = np.random.default_rng(seed).normal(0, 1.2, (2, 3, 3, 40))
+    answers = pack(Best.of(torch.tensor(teacher).movedim(1, -1), 3, regions=regions), 3).movedim(-1, 1)
+    answers[2] = MISSING
+    reference = Reference(torch.zeros(3, 40), Heads.of([[0], [1], [2]], regions=regions), answers=answers)
+    q, p = (expit(x[:2]) if regions else softmax(x[:2], 1) for x in (student, teacher))
+    kl = (rel_entr(p, q) + rel_entr(1 - p, 1 - q)).mean() if regions else rel_entr(p, q).sum(1).mean()
+    dice = (2 * (p * q).sum((0, 2)) / (p**2 + q**2).sum((0, 2)))[int(not regions) :].mean()
+    assert losses.answer_loss(torch.tensor(student).float(), reference).item() == pytest.approx(kl + 1 - dice, abs=2e-3)
+    assert losses.answer_loss(torch.tensor(teacher).float(), reference).item() == pytest.approx(0, abs=1e-4)
 
 
 def test_pooling_keeps_thin_structures_and_drops_ignored_voxels():

@@ -7,10 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from nnunetv2.run.run_training import maybe_load_checkpoint
-from scipy.ndimage import affine_transform
 from toys import CPU, DATASET, cli, make_setup
 
 from nnunet_dpu.distillation.methods import METHODS
@@ -19,11 +16,8 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json
 from nnunet_dpu.losses.supervised import Dice
 from nnunet_dpu.trained.checkpoint import load_checkpoint
-from nnunet_dpu.trained.model import TrainedModel
 from nnunet_dpu.trainers import ranks, variants
-from nnunet_dpu.trainers.augmentation import AUGMENTATIONS, warp
 from nnunet_dpu.trainers.settings import read_settings
-from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
 
 
 def checkpoint_of(trainer, kind="final"):
@@ -60,6 +54,7 @@ def resumed(space, **settings):
         ({"epochs": True}, "epochs"),
         ({"dice": {"square": True}}, "'squared'"),
         ([], "object"),
+        ({"fade": False}, "no longer exists"),
     ],
 )
 def test_bad_settings(block, message):
@@ -93,25 +88,11 @@ def test_refusals_at_start_up(trainer, options, message):
         getattr(variants, f"nnUNetTrainer{trainer}")(setup.plans.plans, setup.configuration_name, 0, setup.dataset, CPU)
 
 
-@given(st.integers(0, 1000), st.sampled_from([2, 3]))
-def test_warping_matches_scipy_and_keeps_labels_on_their_voxels(seed, axes):
-    rng = np.random.default_rng(seed)
-    matrix = AUGMENTATIONS["strong"].matrix(rng, axes, np.pi)
-    matrix = np.eye(axes) if matrix is None else matrix
-    labels = rng.integers(2, size=(6 if axes == 2 else 30, 34, 38))
-    size, whole = [6, 8, 10], np.eye(3)
-    whole[-axes:, -axes:] = matrix
-    image, warped = warp(torch.tensor(labels[None]).float(), torch.tensor(labels), [0, 1], matrix, size)
-    offset = (np.array(labels.shape) - 1) / 2 - whole @ (np.array(size) - 1) / 2
-    np.testing.assert_allclose(image[0], affine_transform(labels * 1.0, whole, offset, size, order=1), atol=1e-4)
-    assert (image[0] - warped).abs().max() < 0.5001
-
-
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_trains_its_own_parameters_and_not_the_teacher(workspace, method):
     space = workspace()
     space.teacher()
-    trainer = space.trainer(method=method)
+    trainer = space.trainer(method=method, teacher_interval=2)
     trainer.on_train_start()
     parts = [*trainer.stepper.objective.teacher._networks, trainer.stepper.objective.method]
     before = [[parameter.clone() for parameter in part.parameters()] for part in parts]
@@ -188,7 +169,9 @@ def test_a_loss_that_stays_non_finite_names_its_term(workspace):
     checkpoint["network_weights"]["decoder.seg_layers.2.bias"][:] = torch.nan
     torch.save(checkpoint, path)
     with pytest.raises(DPUError, match="kd has not been finite"):
-        space.train(iterations_per_epoch=100)
+        space.train(iterations_per_epoch=100, teacher_interval=2)
+    with pytest.raises(DPUError, match="teacher's logits are not finite"):
+        space.train("DPUMAVKD")
 
 
 def test_pretrained_weights(workspace):
@@ -299,43 +282,14 @@ def test_nnunets_own_commands(workspace, tmp_path, monkeypatch, capsys):
     assert "leaked" in capsys.readouterr().out
 
 
-def test_a_teacher_that_the_student_has_passed_is_no_longer_asked(workspace):
-    space = workspace()
-    space.teacher()
-    first, *_, last = space.train(
-        fade=True, teacher_interval=1, epochs=4, iterations_per_epoch=20, learning_rate=0.03
-    ).record["terms"]
-    assert (list(first), list(last)) == (["supervised", "kd", "avkd"], ["supervised"])
-
-
 def test_only_a_dpu_teacher_is_asked_about_crops(workspace, monkeypatch):
     space, asked = workspace(), []
     answer = Teacher.__call__
     monkeypatch.setattr(Teacher, "__call__", lambda self, x, sizes: asked.append(x.shape[2]) or answer(self, x, sizes))
     space.teacher()
-    first = space.train(crop_share=1.0)
+    first = space.train(crop_share=1.0, teacher_interval=2)
     assert set(asked[1:]) == {32}
     asked.clear()
     monkeypatch.setenv("nnUNet_dpu_teacher", first.output_folder)
-    space.train("DPUMAVKD", crop_share=1.0)
+    space.train("DPUMAVKD", crop_share=1.0, teacher_interval=2)
     assert set(asked[1:]) == {16}
-
-
-@pytest.mark.parametrize(("members", "crop_share", "interval"), [(1, 0.0, 1), (3, 0.0, 3), (3, 0.5, 3)])
-def test_a_teacher_is_asked_less_often_the_more_it_costs(workspace, members, crop_share, interval):
-    space = workspace()
-    trainer = space.trainer(teacher_interval=None, crop_share=crop_share, iterations_per_epoch=6)
-    trainer.initialize()
-    networks = {str(fold): trainer.student for fold in range(members)}
-    trainer.teacher = TrainedModel(space.setup, networks, "nnUNetTrainerDPUFast", (0, 1), leaked=False)
-    trainer.on_train_start()
-    asked = []
-    for step in range(12):
-        asked += [step] * trainer.schedule.asks_teacher
-        trainer.schedule.advance()
-    assert asked == list(range(0, 12, interval))
-
-
-@pytest.mark.parametrize(("patch", "first_stride"), [([56, 40], [1, 1]), ([64, 40], [2, 2])])
-def test_fast_keeps_the_full_resolution_of_a_small_patch(patch, first_stride):
-    assert nnUNetTrainerDPUFast.plan(make_setup(patch_size=patch))[1].strides[0] == first_stride

@@ -30,10 +30,8 @@ SHORT = {
     "epochs": 2,
     "iterations_per_epoch": 3,
     "val_iterations_per_epoch": 1,
-    "teacher_interval": 2,
     "width": 10,
-    "small_patch": 0,
-    "fade": False,
+    "strided_stem": True,
 }
 LPS = np.diag([-1.5, -1.5, 8, 1])
 

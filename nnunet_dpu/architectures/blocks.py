@@ -89,12 +89,18 @@ class ESPBlock(nn.Module):
 
 
 class SubPixelHead(nn.Module):
-    """A 1×1 head that predicts every voxel of a cell of `factors` voxels from the cell's features."""
+    """A 1×1 head that predicts every voxel of a cell of `factors` voxels from the cell's features.
+
+    It starts as plain upsampling: with unrelated weights, the voxels of a cell would draw stripes for a long time.
+    """
 
     def __init__(self, inputs: int, classes: int, factors: Sequence[int]) -> None:
         super().__init__()
         self.classes, self.factors = classes, tuple(factors)
         self.conv = pointwise(inputs, classes * torch.Size(factors).numel(), len(factors))
+        for parameter in self.conv.parameters():
+            by_class = parameter.detach().unflatten(0, (classes, -1))
+            by_class[:, 1:] = by_class[:, :1]
 
     def forward(self, x: Tensor) -> Tensor:
         packed = self.conv(x)

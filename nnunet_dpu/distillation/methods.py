@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from nnunet_dpu.architectures.dpunet import Scales
@@ -37,10 +38,12 @@ class Method(nn.Module):
     Attributes:
         every_scale: Whether it reads the teacher's coarse logits too.
         uses_features: Whether it reads decoder features.
+        needs_features: Whether it has nothing to learn from a teacher that offers none.
     """
 
     every_scale = False
     uses_features = True
+    needs_features = True
 
     def __init__(self, *, alpha: float, beta: float, temperature: float) -> None:
         super().__init__()
@@ -48,17 +51,17 @@ class Method(nn.Module):
 
     def prepare(self, example: Lesson) -> None:
         """Create the parameters whose shapes depend on the two networks."""
-        if self.uses_features and not any(example.paired_features()):
+        if self.uses_features and self.needs_features and not any(example.paired_features()):
             raise DPUError(
                 f"{type(self).__name__} needs decoder features, and this teacher offers none at the student's "
-                'resolutions. Set "method": "mskd" in the dpu block to distil from its logits.'
+                'resolutions. Set "method": "mavkd" in the dpu block to distil from its logits.'
             )
 
     def logit_term(self, lesson: Lesson) -> Tensor:
         """α · KD, at the finest scale or summed over all with their deep-supervision weights."""
         weights = lesson.weights if self.every_scale else [1.0]
         terms = [
-            weight * losses.kd_loss(ours, theirs, temperature=self.temperature, regions=lesson.reference.regions)
+            weight * losses.kd_loss(ours, theirs, temperature=self.temperature, regions=lesson.reference.heads.regions)
             for weight, ours, theirs in zip(weights, lesson.student.logits, lesson.teacher.logits)
         ]
         return self.alpha * sum(terms[1:], terms[0])
@@ -87,9 +90,9 @@ class MAVKD(Method):
     """
 
     every_scale = True
+    needs_features = False
 
     def prepare(self, example: Lesson) -> None:
-        super().prepare(example)
         self.projections = nn.ModuleList(nn.Linear(s.shape[1], t.shape[1]) for _, s, t in example.paired_features())
 
     def forward(self, lesson: Lesson) -> dict[str, Tensor]:
@@ -98,7 +101,7 @@ class MAVKD(Method):
             masks = lesson.reference.pooled(ours.shape[2:])
             vectors = project(losses.class_vectors(ours, masks)), losses.class_vectors(theirs, masks)
             terms.append(weight * losses.class_vector_loss(*vectors, masks))
-        return {"kd": self.logit_term(lesson), "avkd": self.beta * sum(terms[1:], terms[0])}
+        return {"kd": self.logit_term(lesson), **({"avkd": self.beta * torch.stack(terms).sum()} if terms else {})}
 
 
 class ProjectedMAVKD(Method):
@@ -152,7 +155,9 @@ class FNKD(Method):
             losses.feature_normalised(side.logits[0], side.features[0], 2 * self.temperature)
             for side in (lesson.student, lesson.teacher)
         )
-        return {"fnkd": self.alpha * losses.kd_loss(ours, theirs, temperature=1, regions=lesson.reference.regions)}
+        return {
+            "fnkd": self.alpha * losses.kd_loss(ours, theirs, temperature=1, regions=lesson.reference.heads.regions)
+        }
 
 
 class SPKD(Method):

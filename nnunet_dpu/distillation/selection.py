@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import numpy as np
-
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.trained.dataset import Splits, teaching_folds
 from nnunet_dpu.trained.location import FINAL, Location, locate
@@ -47,10 +45,6 @@ def choose_teacher(student: Setup, fold: str, splits: Splits, results: Path) -> 
 def check_teacher(teacher: Setup, student: Setup) -> None:
     """Stop unless the teacher can read the student's patches and answers with the student's labels."""
     found = differences(teacher.describe(), student.describe(), ("teacher", "student"))
-    patch = student.configuration.patch_size
-    stride = np.prod(teacher.configuration.pool_op_kernel_sizes, axis=0)
-    if len(stride) == len(patch) and np.any(patch % stride):
-        found += f"\n  patch size: student {patch}, but the teacher needs multiples of {stride.tolist()}"
     if found:
         raise DPUError(
             f"The teacher does not fit the student's plans:{found}\n"

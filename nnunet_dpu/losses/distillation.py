@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nnunet_dpu.losses.reference import precise
+from nnunet_dpu.losses.answers import unpack
+from nnunet_dpu.losses.reference import Reference, precise, voxel_sums
+from nnunet_dpu.losses.supervised import SMOOTH
 
 
 def kd_loss(student: Tensor, teacher: Tensor, *, temperature: float, regions: bool = False) -> Tensor:
@@ -15,6 +17,37 @@ def kd_loss(student: Tensor, teacher: Tensor, *, temperature: float, regions: bo
     else:
         log_student, log_teacher = student.log_softmax(1), teacher.log_softmax(1)
     return (log_teacher.exp() * (log_teacher - log_student)).sum() * (temperature**2 / student[:, 0].numel())
+
+
+def answer_loss(student: Tensor, reference: Reference, *, temperature: float = 1.0) -> Tensor:
+    """KL(teacher ‖ student) plus 1 - Dice between their probabilities, on the voxels that the teacher has answered.
+
+    The Dice has a squared denominator, so that it too is best where the two agree. It pools the batch, and leaves out
+    the background and whatever the teacher does not see there. Without it, a term that is averaged over voxels drowns
+    small structures early in a training.
+    """
+    if reference.answers is None:
+        raise ValueError("This batch carries no answers.")
+    packed, count = reference.answers.flatten(2), len(reference.heads)
+    weights = (packed[:, :1] >= 0) * (1.0 if reference.weights is None else reference.weights.flatten(1)[:, None])
+    best, logits = unpack(packed.clamp_min(0), count), precise(student).flatten(2)
+    if temperature != 1:
+        best, logits = best._replace(scores=best.scores / temperature), logits / temperature
+    if reference.heads.regions:
+        ours, theirs = logits.sigmoid(), torch.zeros_like(logits).scatter_(1, best.heads, best.scores.sigmoid())
+        entropy = torch.special.entr(theirs) + torch.special.entr(1 - theirs)
+        kl = (functional.binary_cross_entropy_with_logits(logits, theirs, reduction="none") - entropy) / count
+    else:
+        log_ours, log_theirs = logits.log_softmax(1), best.scores.log_softmax(1)
+        kept = log_theirs.exp()
+        kl = kept * (log_theirs - log_ours.gather(1, best.heads))
+        ours, theirs = log_ours[:, 1:].exp(), torch.zeros_like(logits).scatter_(1, best.heads, kept)[:, 1:]
+    volumes = voxel_sums(theirs.square(), weights).sum(0)
+    gaps = voxel_sums((ours - theirs).square(), weights).sum(0)
+    seen = volumes > 1
+    misses = gaps / (voxel_sums(ours.square(), weights).sum(0) + volumes + SMOOTH)
+    kl = temperature**2 * voxel_sums(kl, weights).sum() / weights.sum().clamp_min(1)
+    return kl + (misses * seen).sum() / seen.sum().clamp_min(1)
 
 
 def class_vectors(features: Tensor, masks: Tensor) -> Tensor:

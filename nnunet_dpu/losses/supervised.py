@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from nnunet_dpu.losses.reference import Reference, precise
+from nnunet_dpu.losses.reference import Reference, precise, voxel_sums
 
 SMOOTH = 1e-5
 
@@ -31,20 +31,24 @@ class Dice:
     batch: bool | None = None
 
     def score(
-        self, probabilities: Tensor, masks: Tensor, sum_ranks: Callable[[Tensor], Tensor] | None = None
+        self,
+        probabilities: Tensor,
+        masks: Tensor,
+        sum_ranks: Callable[[Tensor], Tensor] | None = None,
+        counts: Tensor | None = None,
     ) -> Tensor:
         """The mean score, from 0 to 1.
 
         Args:
-            probabilities: Foreground heads only, zero on ignored voxels.
+            probabilities: Foreground heads only.
             masks: The reference, in the same shape.
             sum_ranks: A differentiable sum over DDP ranks, which completes the batch.
+            counts: How many voxels each stands for, (batch, 1, *size). By default one.
         """
         predicted = precise(probabilities).flatten(2)
         truth = masks.flatten(2).to(predicted.dtype)
-        sums = torch.stack(
-            [(predicted * truth).sum(2), (predicted**2 if self.squared else predicted).sum(2), truth.sum(2)]
-        )
+        parts = predicted * truth, predicted**2 if self.squared else predicted, truth
+        sums = torch.stack([voxel_sums(part, counts) for part in parts])
         if self.batch:
             sums = sums.sum(1, keepdim=True)
             sums = sums if sum_ranks is None else sum_ranks(sums)
@@ -65,7 +69,7 @@ class Dice:
             smallest = volumes.where(volumes > 0, volumes.amax(1, keepdim=True).clamp_min(1)).amin(1, keepdim=True)
             weights = (smallest / volumes.maximum(smallest)) ** 2
         else:
-            weights = volumes.new_tensor(self.weights).expand_as(volumes)
+            weights = torch.tensor(self.weights).to(volumes, non_blocking=True).expand_as(volumes)
         return weights / weights.sum(1, keepdim=True)
 
 
@@ -74,15 +78,14 @@ def supervised_loss(
 ) -> Tensor:
     """Cross-entropy, averaged over the voxels that are not ignored, minus the Dice score; nnU-Net's sign and scale."""
     logits = precise(logits)
-    masks, valid = reference.masks.to(logits.dtype), reference.valid
-    if reference.regions:
+    masks, counts = reference.masks.to(logits.dtype), reference.counts
+    if reference.heads.regions:
         entropy = torch.nn.functional.binary_cross_entropy_with_logits(logits, masks, reduction="none")
         # nnU-Net averages over regions without an ignore label, and sums over them with one.
-        entropy = entropy.mean() if valid is None else (entropy * valid).sum() / valid.sum().clamp_min(1)
+        entropy = reference.mean(entropy) / (masks.shape[1] if reference.heads.ignore is None else 1)
         probabilities = logits.sigmoid()
     else:
         log_probabilities = logits.log_softmax(1)
-        voxels = masks[:, 0].numel() if valid is None else valid.sum().clamp_min(1)
-        entropy = -(log_probabilities * masks).sum() / voxels
+        entropy = -reference.mean(log_probabilities * masks)
         probabilities, masks = log_probabilities[:, 1:].exp(), masks[:, 1:]
-    return entropy - dice.score(probabilities if valid is None else probabilities * valid, masks, sum_ranks)
+    return entropy - dice.score(probabilities, masks, sum_ranks, counts)

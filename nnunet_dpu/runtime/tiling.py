@@ -44,31 +44,45 @@ class Window:
         return slice(max(span.start, self.start), min(span.stop, self.start + self.size))
 
 
-def plan_windows(back: Sequence[AxisResize], spec: ModelSpec, *, blend: bool) -> list[list[Window]]:
-    """The windows along each axis.
+def window_starts(
+    shape: Sequence[int], patch: Sequence[int], stride: Sequence[int] | None, heads: int
+) -> tuple[list[int], list[list[int]]]:
+    """The size of the windows over an image (z, y, x), and where they start along each axis.
 
-    With `blend` they are nnU-Net's: the patch, half overlapping, under a Gaussian. Otherwise they are as large as
-    memory allows, and each voxel is taken from the nearest, which suits a network whose norms are folded.
+    With no `stride` they are nnU-Net's: the patch, half overlapping. Otherwise they are as large as memory allows,
+    which suits a network whose norms are folded. They start below zero where the image is padded.
     """
-    patch, stride = [1, *spec.patch][-3:], [1, *(spec.stride or spec.patch)][-3:]
+    flat, patch = len(patch) == 2, [1, *patch][-3:]
     # Padding as nnU-Net does, less whole strides, keeps the pooling grid where it would be.
-    pads = [max(size - axis.old, 0) // 2 for size, axis in zip(patch, back)]
-    sizes = patch
-    if not blend:
+    pads = [max(size - length, 0) // 2 for size, length in zip(patch, shape)]
+    sizes, steps = patch, [size / 2 for size in patch]
+    if stride is not None:
+        stride = [1, *stride][-3:]
         pads = [pad % step for pad, step in zip(pads, stride)]
-        sizes = [math.ceil((axis.old + pad) / step) * step for axis, pad, step in zip(back, pads, stride)]
-        sizes[0] = sizes[0] if len(spec.patch) == 3 else 1
-        while math.prod(sizes) * (len(spec.head_labels) + 32) > WINDOW_VALUES and any(map(int.__gt__, sizes, patch)):
+        sizes = [math.ceil((length + pad) / step) * step for length, pad, step in zip(shape, pads, stride)]
+        sizes[0] = 1 if flat else sizes[0]
+        while math.prod(sizes) * (heads + 32) > WINDOW_VALUES and any(map(int.__gt__, sizes, patch)):
             longest = max(range(3), key=lambda axis: sizes[axis] / patch[axis])
             sizes[longest] -= stride[longest]
-    steps = [size / 2 if blend else size - planned / 4 for size, planned in zip(sizes, patch)]
-    return [_along(*axis, blend) for axis in zip(back, sizes, steps, pads)]
+        steps = [size - planned / 4 for size, planned in zip(sizes, patch)]
+    starts = []
+    for length, size, step, pad in zip(shape, sizes, steps, pads):
+        travel = max(length - size, 0)
+        count = math.ceil(travel / max(step, 1))
+        starts.append([round(travel / max(count, 1) * index) - pad for index in range(count + 1)])
+    return sizes, starts
 
 
-def _along(axis: AxisResize, size: int, step: float, pad: int, blend: bool) -> list[Window]:
-    travel = max(axis.old - size, 0)
-    count = math.ceil(travel / max(step, 1))
-    windows = [Window(round(travel / max(count, 1) * index) - pad, size) for index in range(count + 1)]
+def plan_windows(back: Sequence[AxisResize], spec: ModelSpec, *, blend: bool) -> list[list[Window]]:
+    """The windows along each axis: with `blend` under nnU-Net's Gaussian, else with each voxel from the nearest."""
+    shape, stride = [axis.old for axis in back], None if blend else spec.stride or spec.patch
+    return [
+        _along(*axis, blend) for axis in zip(back, *window_starts(shape, spec.patch, stride, len(spec.head_labels)))
+    ]
+
+
+def _along(axis: AxisResize, size: int, positions: Sequence[int], blend: bool) -> list[Window]:
+    windows = [Window(start, size) for start in positions]
     # Each window owns the outputs nearest to its centre.
     borders = [
         (left.start + right.start + size) / 2 * axis.new / axis.old for left, right in itertools.pairwise(windows)

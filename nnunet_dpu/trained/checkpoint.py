@@ -11,7 +11,7 @@ import torch
 
 from nnunet_dpu.errors import DPUError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of the `dpu` entry in a student's checkpoint and the `dpu_architecture` entry in its plans."""
 _FOLDER = 0x10
 
@@ -41,7 +41,16 @@ def load_checkpoint(source: Path | IO[bytes], name: object) -> dict[str, Any]:
         raise DPUError(f'{name} does not say which configuration it was trained with: "init_args" lacks it.')
     if checkpoint.get("dpu", {}).get("version", 0) > FORMAT_VERSION:
         raise DPUError(f"{name} was written by a newer nnunet-dpu. Upgrade this one.")
+    if checkpoint.get("dpu", {}).get("version") == 1:
+        _migrate(checkpoint)
     return checkpoint
+
+
+def _migrate(checkpoint: dict[str, Any]) -> None:
+    """Format 1 has no recipe, since all trainings shared one, and holds the state of a teacher's pace."""
+    axes = list(checkpoint["inference_allowed_mirroring_axes"] or ())
+    record = {key: value for key, value in checkpoint["dpu"].items() if key not in ("lead", "inherited")}
+    checkpoint["dpu"] = record | {"version": 2, "recipe": {"augmentation": "light", "mirror_axes": axes}}
 
 
 def _check_zip(source: Path | IO[bytes]) -> None:

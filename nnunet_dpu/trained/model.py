@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -91,7 +92,7 @@ class TrainedModel:
     """
 
     setup: Setup
-    networks: dict[str, nn.Module]
+    networks: Mapping[str, nn.Module]
     trainer: str
     mirror_axes: tuple[int, ...]
     leaked: bool

@@ -1,5 +1,6 @@
-"""Random changes of geometry and intensity, after nnU-Net's but cheap enough for a student this small."""
+"""How training patches are changed at random, and the geometric half of that. `intensities.py` is the other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,90 +9,81 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torch.nn import functional
 
+from nnunet_dpu.devices import upload
+
+KNOTS = 5
+"""Along each axis of a patch. A warp is linear between them."""
+STRENGTHS = {"light": 0.4, "strong": 1.0}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
     """How often and how much.
 
     Attributes:
-        spatial: The chance of a rotation, and separately of a scaling.
+        spatial: The chance of a warp.
         intensity: The chance of each change of intensity.
-        angle: The largest rotation in radians, or None for nnU-Net's choice.
+        angle: The largest rotation in radians.
         shear: The largest shear in radians.
         zoom: The largest scaling, in either direction.
+        elastic: The largest standard deviation of a knot's displacement, as a share of the distance between knots.
         overhang: How far a patch may hang over the image's edge, as a share of its size.
     """
 
-    spatial: float
-    intensity: float
-    angle: float | None = None
+    spatial: float = 0.0
+    intensity: float = 0.0
+    angle: float = 0.0
     shear: float = 0.0
-    zoom: float = 1.35
-    overhang: float = 0.1
+    zoom: float = 1.0
+    elastic: float = 0.0
+    overhang: float = 0.0
 
-    def matrix(self, rng: np.random.Generator, axes: int, planned_angle: float) -> np.ndarray | None:
-        """A random linear map from patch offsets to image offsets, or None for the identity."""
-        rotate, scale = rng.random(2) < self.spatial
-        if not (rotate or scale):
-            return None
-        matrix = np.eye(axes)
-        if rotate:
-            angles = rng.uniform(-1, 1, 3) * (self.angle or planned_angle) * [axes == 3, axes == 3, 1]
-            matrix = Rotation.from_euler("xyz", angles).as_matrix()[:axes, :axes]
+    @classmethod
+    def of(cls, strength: float | str, angle: float) -> "Augmentation":
+        """From the `augmentation` setting, and the largest rotation that suits the data."""
+        if strength == "paper":
+            return cls(spatial=0.75, angle=np.pi / 2, shear=np.pi / 9, overhang=0.2)
+        share = STRENGTHS[strength] if isinstance(strength, str) else strength
+        return cls(spatial=0.9 * share, intensity=0.4 * share, angle=angle, zoom=1.35, elastic=0.15, overhang=0.1)
+
+    def knots(self, rng: np.random.Generator, size: Sequence[int]) -> np.ndarray:
+        """A random warp: where each knot of a patch lies in the image, as (axis, *knots) offsets from its centre."""
+        axes = len(size)
+        rotate, scale, bend = rng.random(3) < 0.65
+        angles = rng.uniform(-1, 1, 3) * self.angle * rotate * [axes == 3, axes == 3, 1]
+        matrix = Rotation.from_euler("xyz", angles).as_matrix()[:axes, :axes]
         if scale:
             matrix[:, -1] += np.tan(rng.uniform(-self.shear, self.shear)) * matrix[:, -2]
             matrix *= self.zoom ** rng.uniform(-1, 1)
-        return matrix
-
-    def distort(self, rng: np.random.Generator, image: Tensor) -> Tensor:
-        """Change the intensities of one channel, shaped (z, y, x)."""
-        blur, contrast, gamma, noise = rng.random(4) < self.intensity * np.array([1, 1.5, 1.5, 0.5])
-        if blur:
-            size, shrink = image.shape[1:], rng.uniform(0.5, 1)
-            small = functional.interpolate(image[None], [max(round(n * shrink), 1) for n in size], mode="bilinear")
-            image = functional.interpolate(small, size, mode="bilinear")[0]
-        if gamma:
-            sign, mean, spread = rng.choice([-1.0, 1.0, 1.0]), image.mean(), image.std()
-            low, high = (sign * image).aminmax()
-            curved = sign * ((sign * image - low) / (high - low + 1e-7)) ** rng.uniform(0.7, 1.5)
-            image = (curved - curved.mean()) * (spread / (curved.std() + 1e-7)) + mean
-        if contrast:
-            image = image * rng.uniform(0.7, 1.3) + image.std() * rng.uniform(-0.25, 0.25)
-        if noise:
-            generator = torch.Generator(image.device).manual_seed(int(rng.integers(2**63)))
-            image = image + torch.empty_like(image).normal_(0, rng.uniform(0, 0.1), generator=generator)
-        return image
+        half = (np.array(size).reshape(-1, 1) - 1) / 2
+        knots = np.indices([KNOTS] * axes).reshape(axes, -1) / (KNOTS - 1) * 2 - 1
+        knots += rng.normal(0, bend * rng.uniform(0, self.elastic) * 2 / (KNOTS - 1), knots.shape)
+        return (matrix @ (knots * half)).reshape(axes, *[KNOTS] * axes)
 
 
-AUGMENTATIONS = {
-    "none": Augmentation(spatial=0, intensity=0, overhang=0),
-    "light": Augmentation(spatial=0.3, intensity=0.2),
-    "strong": Augmentation(spatial=0.7, intensity=0.4),
-    "paper": Augmentation(spatial=0.5, intensity=0, angle=np.pi / 2, shear=np.pi / 9, zoom=1, overhang=0.2),
-}
+def warp(images: Tensor, maps: Tensor, knots: np.ndarray, size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Resample a batch to `size`: images linearly, and maps of labels from the nearest voxel.
 
-
-def warp(
-    image: Tensor, labels: Tensor, present: list[int], matrix: np.ndarray, size: list[int]
-) -> tuple[Tensor, Tensor]:
-    """Resample the middle of an image (channel, z, y, x) and its labels (z, y, x) to `size`.
-
-    A 2×2 `matrix` acts on each slice alone. Labels, of which only those `present` occur, are interpolated one by one
-    and the strongest wins, so that borders stay smooth.
+    Args:
+        images: (batch, channel, z, y, x). Beyond their edges, the edge voxels repeat.
+        maps: (batch, map, z, y, x).
+        knots: (batch, axis, *knots): their positions in `images`, in voxels. With two axes, slices are warped alike.
+        size: (z, y, x).
     """
-    axes = len(matrix)
-    scaled = matrix * np.array(size[-axes:]) / np.array(labels.shape[-axes:])[:, None]
-    theta = image.new_tensor(np.pad(scaled[::-1, ::-1], ((0, 0), (0, 1)))[None])
-    grid = functional.affine_grid(theta, [1, 1, *size[-axes:]], align_corners=False)
-
-    def sample(maps: Tensor) -> Tensor:
-        return functional.grid_sample(maps.reshape(1, -1, *maps.shape[-axes:]), grid, align_corners=False).view(
-            -1, *size
-        )
-
-    winners, strongest = labels.new_zeros(size), image.new_zeros(size)
-    for label in present:
-        strength = sample((labels == label).to(image.dtype))[0]
-        winners.masked_fill_(strength > strongest, label)
-        strongest = strongest.maximum(strength)
-    return sample(image), winners
+    count, axes = knots.shape[:2]
+    extent = np.array(images.shape[-axes:])
+    last, strides = (
+        upload(values.reshape(-1, *[1] * axes), images.device)
+        for values in (np.float32(extent - 1), np.cumprod([1, *extent[:0:-1]])[::-1].astype(np.int32))
+    )
+    mode = "bilinear" if axes == 2 else "trilinear"
+    positions = functional.interpolate(
+        upload(np.float32(knots), images.device), size[-axes:], mode=mode, align_corners=True
+    )
+    positions = positions.clamp_(torch.zeros_like(last), last)
+    nearest = ((positions + 0.5).int() * strides).sum(1).flatten(1)
+    rows = maps.reshape(count, -1, int(extent.prod()))
+    maps = rows.gather(2, nearest[:, None].expand(-1, rows.shape[1], -1))
+    grid = (positions * (2 / last.clamp_min(1)) - 1).flip(1).movedim(1, -1)
+    images = functional.grid_sample(images.reshape(count, -1, *extent.tolist()), grid, align_corners=True)
+    return images.view(count, -1, *size), maps.view(count, -1, *size)

@@ -3,36 +3,44 @@
 import dataclasses
 import time
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
-from nnunet_dpu.devices import keep_freed_memory
+from nnunet_dpu.architectures.dpunet import DPUNet
+from nnunet_dpu.devices import tune
 from nnunet_dpu.distillation.inheritance import can_pass_on, inherit
-from nnunet_dpu.distillation.lead import Lead
 from nnunet_dpu.distillation.objective import Objective
+from nnunet_dpu.distillation.passes import Passes
 from nnunet_dpu.distillation.selection import check_teacher, choose_teacher
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json
+from nnunet_dpu.losses.reference import Heads
+from nnunet_dpu.trained.folds import open_teacher
 from nnunet_dpu.trained.model import TrainedModel
-from nnunet_dpu.trainers import history, ranks, results
-from nnunet_dpu.trainers.augmentation import AUGMENTATIONS
+from nnunet_dpu.trainers import history, ranks, results, subclassing, teaching
+from nnunet_dpu.trainers.augmentation import Augmentation
 from nnunet_dpu.trainers.batches import Batches, validate
 from nnunet_dpu.trainers.cases import Cases
 from nnunet_dpu.trainers.optimizers import build_optimizer
 from nnunet_dpu.trainers.patches import Patches
+from nnunet_dpu.trainers.planner import expected_minutes
+from nnunet_dpu.trainers.recipe import Recipe, describe, plan_recipe
 from nnunet_dpu.trainers.schedule import Schedule
 from nnunet_dpu.trainers.step import Stepper
 from nnunet_dpu.trainers.student import LEAK_NOTICE, StudentHooks
-from nnunet_dpu.trainers.teaching import add_teacher
+
+QUIET_SECONDS = 20
+"""After so long without a line in the log, the next step or validation batch adds one."""
 
 
 class DPUTrainer(StudentHooks):
     """nnU-Net keeps planning, preprocessing, folds and the final validation; the training loop is ours."""
 
     def on_train_start(self) -> None:
-        folder = Path(self.output_folder)
+        folder, self.settings = Path(self.output_folder), subclassing.adopt(self, self.settings)
         if self._resumed is None:
             results.refuse_overwriting(folder)
         if untrained := not self.was_initialized:  # nnU-Net initialises earlier to load a checkpoint or weights.
@@ -43,14 +51,18 @@ class DPUTrainer(StudentHooks):
             )
             self.dataset_class.unpack_dataset(self.preprocessed_dataset_folder)
             self.do_split()  # Writes the splits if there are none, before other ranks read them.
-        ranks.agreed(0, self.device)
-        teacher = self._load_teacher() if self.settings.method or self.teacher else None
+        ranks.wait()
+        settings = self.settings
+        inherits = untrained and (settings.method is not None if settings.inherit is None else settings.inherit)
+        teacher = self._load_teacher() if settings.method or self.teacher or inherits else None
+        self.teacher = None  # Unless it is live, it is freed when this returns.
         self.batches = self._make_batches(teacher)
-        if untrained and teacher is not None and self.settings.inherit and self.settings.method is not None:
-            self._inherit(next(iter(teacher.networks.values())))
-        self._start_stepper(teacher)
         parameters = sum(parameter.numel() for parameter in self.student.parameters())
-        self.print_to_log_file(f"Student: {parameters:,} parameters, batch size {self.batch_size}. {self.settings}")
+        self.print_to_log_file(describe(self.student_plan, self.recipe, settings, parameters))
+        objective = self._make_objective(teacher)
+        if inherits and teacher is not None:
+            self._inherit(next(iter(teacher.networks.values())))
+        self._start_stepper(objective)
 
     def _inherit(self, teacher: nn.Module) -> None:
         """The time that it takes counts as training."""
@@ -58,39 +70,46 @@ class DPUTrainer(StudentHooks):
             started = time.monotonic()
             inherit(self.student, teacher, self.batches.sample())
             ranks.adopt_first(self.student.parameters())
-            self.record |= {"inherited": True, "seconds": ranks.agreed(time.monotonic() - started, self.device)}
+            self.record["seconds"] = ranks.agreed(time.monotonic() - started)
             self.print_to_log_file("The student starts from the teacher's weights.")
+        elif self.settings.method is None:
+            raise DPUError('"inherit" needs a teacher that differs from the student only in being wider.')
 
     def _make_batches(self, teacher: TrainedModel | None) -> Batches:
-        """Rotation and mirroring are nnU-Net's choice, less any axis that the teacher was not mirrored along."""
-        settings, plans = self.settings, self.configuration_manager
-        angles, thick, _, planned = self.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
-        wanted = planned if settings.mirror_axes is None else settings.mirror_axes
-        mirror_axes = tuple(axis for axis in wanted if teacher is None or axis in teacher.mirror_axes)
-        self.inference_allowed_mirroring_axes = mirror_axes or None
-        training, validation = self.get_tr_and_val_datasets()
-        cache = settings.cache_megabytes * 2**20 // ranks.count()
+        settings, plans, plan = self.settings, self.configuration_manager, self.student_plan
+        folder, cache = Path(self.preprocessed_dataset_folder), settings.cache_megabytes * 2**20 // ranks.count()
+        training, validation = (
+            Cases(folder, list(part.identifiers), cache * eighths // 8)
+            for part, eighths in zip(self.get_tr_and_val_datasets(), (7, 1))
+        )
+        angles, thick, _, axes = self.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        if "recipe" in self.record:
+            recipe = Recipe(**self.record["recipe"])
+        else:
+            axes = [axis for axis in axes or () if teacher is None or axis in teacher.mirror_axes]
+            recipe = plan_recipe(settings, self.setup, plan, training, self.device, axes=axes)
+        overrides = settings.model_dump(include={"augmentation", "mirror_axes"}, exclude_none=True)
+        self.recipe = recipe = dataclasses.replace(recipe, **overrides)
+        self.inference_allowed_mirroring_axes = tuple(recipe.mirror_axes) or None
+        labels = self.label_manager
+        heads = Heads.of(self.setup.heads, regions=labels.has_regions, ignore=labels.ignore_label, device=self.device)
         return Batches(
             training=Patches(
-                cases=Cases(training, cache * 7 // 8),
-                augmentation=AUGMENTATIONS[settings.augmentation],
+                cases=training,
+                heads=heads,
                 device=self.device,
-                angle=angles[1],
-                in_plane=thick or len(plans.patch_size) == 2,
-                mirror_axes=mirror_axes,
+                augmentation=Augmentation.of(recipe.augmentation, recipe.angle(angles[1])),
+                in_plane=thick or len(plan.patch) == 2,
+                mirror_axes=recipe.mirror_axes,
                 masked_channels=np.flatnonzero(plans.use_mask_for_norm).tolist(),
+                calibrated=[scheme == "CTNormalization" for scheme in plans.normalization_schemes],
             ),
-            validation=Patches(
-                cases=Cases(validation, cache // 8), augmentation=AUGMENTATIONS["none"], device=self.device
-            ),
+            validation=Patches(cases=validation, heads=heads, device=self.device),
             size=self.batch_size,
-            patch=plans.patch_size,
-            stride=np.prod(plans.configuration["dpu_architecture"]["strides"], 0).tolist(),
+            patch=plan.patch,
+            crop=plan.crop,
             foreground=self.oversample_foreground_percent,
             seed=[settings.seed, self.local_rank],
-            heads=self.setup.heads,
-            regions=self.label_manager.has_regions,
-            ignore=self.label_manager.ignore_label,
         )
 
     def _load_teacher(self) -> TrainedModel:
@@ -100,7 +119,7 @@ class DPUTrainer(StudentHooks):
             splits = read_json(splits_file) if splits_file.exists() else []
             location, leaked = choose_teacher(self.setup, str(self.fold), splits, Path(self.output_folder_base).parent)
             self.print_to_log_file(f"Teacher: {location.folder}, fold {', '.join(location.checkpoints)}")
-            teacher = TrainedModel.load(location).marked(leaked)
+            teacher = open_teacher(location, leaked=leaked)
         check_teacher(teacher.setup, self.setup)
         digest = teacher.digest()
         if self._resumed is not None and self.record["teacher"] != digest:
@@ -113,22 +132,34 @@ class DPUTrainer(StudentHooks):
             self.print_to_log_file(LEAK_NOTICE)
         return teacher
 
-    def _start_stepper(self, model: TrainedModel | None) -> None:
-        settings, pace = self.settings, None
+    def _make_objective(self, teacher: TrainedModel | None) -> Objective:
+        settings = self.settings
         batch_dice = self.configuration_manager.batch_dice if settings.dice.batch is None else settings.dice.batch
-        self._lead = Lead(fades=settings.fade, average=self.record.get("lead"), sum_ranks=ranks.total)
         objective = Objective(
-            lead=self._lead,
             dice=dataclasses.replace(settings.dice, batch=batch_dice),
+            head_strides=self.student.decoder.head_strides if isinstance(self.student, DPUNet) else (),
             mixed_precision=settings.mixed_precision,
             sum_ranks=ranks.total,
         )
-        if model is not None and settings.method is not None:
-            kind, inherited = self.methods[settings.method], self.record.get("inherited", False)
-            objective, pace = add_teacher(
-                objective, model, kind, settings, self.student, self.batches, inherited=inherited
+        if teacher is None or settings.method is None:
+            return objective
+        kind, cases = self.methods[settings.method], self.batches.training.cases
+        if teaching.is_live(settings, self.methods):
+            return teaching.with_live_teacher(objective, kind, settings, self.student, teacher, self.batches)
+        passes = Passes(
+            teacher=teacher, device=self.device, mixed_precision=settings.mixed_precision, report=self._tick
+        )
+        answers = teaching.answers_of(self.record["teacher"], Path(self.output_folder_base).parent)
+        seconds = 60 * settings.teacher_share * expected_minutes(settings, self.student_plan, self.device)
+        self.print_to_log_file(
+            teaching.store_answers(
+                passes, answers, cases, seconds, every_case=not settings.minutes, resumed=self._resumed is not None
             )
-            self.print_to_log_file(f"The teacher is asked in one step of {pace.interval}.")
+        )
+        return teaching.with_stored_teacher(objective, kind, settings, self.student, cases)
+
+    def _start_stepper(self, objective: Objective) -> None:
+        settings = self.settings
         self._method = objective.method or nn.Module()
         self.optimizer = build_optimizer(settings, self.student, self._method.parameters())
         self.stepper = Stepper(self.network, objective, self.optimizer, self.device)
@@ -137,47 +168,73 @@ class DPUTrainer(StudentHooks):
             self.optimizer.load_state_dict(self._resumed["optimizer_state"])
             if self._resumed["grad_scaler_state"]:
                 self.stepper.scaler.load_state_dict(self._resumed["grad_scaler_state"])
-        self.schedule = Schedule(
-            settings, pace, step=self.record.get("step", 0), seconds=self.record.get("seconds", 0.0)
-        )
+        self.schedule = Schedule(settings, step=self.record.get("step", 0), seconds=self.record.get("seconds", 0.0))
         self._saved_at = self._plotted_at = self.schedule.seconds
 
     def run_training(self) -> None:
         if self._resumed is not None and Path(self.output_folder, "checkpoint_final.pth").exists():
             self.print_to_log_file("This training has already finished.")
             return
-        if self.device.type == "cpu":
-            keep_freed_memory()
+        tune(self.device)
         self.on_train_start()
         while self.schedule.step == 0 or self.schedule.progress < 1:
             self._run_epoch()
         self.on_train_end()
 
+    def print_to_log_file(self, *args: Any, **options: Any) -> None:
+        self._logged_at = time.monotonic()
+        super().print_to_log_file(*args, **options)
+
     def _run_epoch(self) -> None:
-        started, schedule, steps = time.time(), self.schedule, []
-        self.network.train()
+        """nnU-Net's hooks are called in nnU-Net's order."""
+        schedule, steps, scores = self.schedule, [], []
+        self.on_epoch_start()
+        self.on_train_epoch_start()
         while True:
-            batch = self.batches.for_step(schedule.step, crops=schedule.on_crops)
-            steps.append(self.stepper(*batch, learning_rate=schedule.learning_rate, distil=schedule.asks_teacher))
+            crops = schedule.on_crops and self.stepper.objective.allows_crops(schedule.step, self.batches.crop)
+            batch = self.batches.for_step(schedule.step, crops=crops)
+            steps.append(self.stepper(*batch, step=schedule.step, learning_rate=schedule.learning_rate))
             schedule.advance()
-            schedule.seconds = ranks.agreed(schedule.seconds, self.device)
+            schedule.seconds = ranks.agreed(schedule.seconds)
             if schedule.step % self.num_iterations_per_epoch == 0 or schedule.progress >= 1:
                 break
+            self._show_progress(steps)
             self._save_if_due()
-        self.network.eval()
-        held_out = self.batches.for_validation(self.num_val_iterations_per_epoch)
-        self.on_validation_epoch_end([validate(self.student, self.stepper.objective, *batch) for batch in held_out])
-        self._close_epoch(history.mean_terms(steps), started)
+        self.on_train_epoch_end(steps)
+        self.on_validation_epoch_start()
+        for batch in self.batches.for_validation(self.num_val_iterations_per_epoch):
+            self._show_progress(steps)
+            scores.append(validate(self.student, self.stepper.objective, *batch))
+        with np.errstate(invalid="ignore"):  # A class that is absent has no Dice.
+            self.on_validation_epoch_end(scores)
+        self.on_epoch_end()
 
-    def _close_epoch(self, terms: dict[str, float], started: float) -> None:
-        logged = {"train_losses": sum(terms.values()), "lrs": self.schedule.learning_rate}
-        for key, value in (logged | {"epoch_start_timestamps": started, "epoch_end_timestamps": time.time()}).items():
-            self.logger.log(key, value, self.current_epoch)
-        self.record["terms"].append(terms)
+    def _tick(self, line: str) -> None:
+        if time.monotonic() - self._logged_at > QUIET_SECONDS:
+            self.print_to_log_file(line)
+
+    def _show_progress(self, steps: list[dict[str, Tensor]]) -> None:
+        if time.monotonic() - self._logged_at > QUIET_SECONDS:
+            title, schedule = f"Epoch {self.current_epoch}, step {len(steps)}", self.schedule
+            self.print_to_log_file(
+                history.progress_line(title, history.mean_terms(steps), [], schedule.progress, schedule.seconds_left)
+            )
+
+    def on_train_epoch_start(self) -> None:
+        self.network.train()
+
+    def on_train_epoch_end(self, train_outputs: list[dict[str, Tensor]]) -> None:
+        """`train_outputs` holds each step's terms of the loss."""
+        self.record["terms"].append(terms := history.mean_terms(train_outputs))
+        self.logger.log("train_losses", sum(terms.values()), self.current_epoch)
+        self.logger.log("lrs", self.schedule.learning_rate, self.current_epoch)
+
+    def on_epoch_end(self) -> None:
+        self.logger.log("epoch_end_timestamps", time.time(), self.current_epoch)
         dice, ema = (self.logger.get_value(key, step=-1) for key in ("dice_per_class_or_region", "ema_fg_dice"))
-        line = history.epoch_line(self.current_epoch, terms, dice, self.schedule.progress, self.schedule.seconds_left)
-        teaching = f" | teacher's weight {self._lead.weight:.2f}" if self.settings.method else ""
-        self.print_to_log_file(line + teaching + " | validation leaked" * self.record["leaked"])
+        title, schedule = f"Epoch {self.current_epoch}", self.schedule
+        line = history.progress_line(title, self.record["terms"][-1], dice, schedule.progress, schedule.seconds_left)
+        self.print_to_log_file(line + " | validation leaked" * self.record["leaked"])
         self.current_epoch += 1
         self._save_if_due()
         if self._best_ema is None or ema > self._best_ema:
@@ -218,7 +275,7 @@ class DPUTrainer(StudentHooks):
             return
         self.record |= {
             "step": self.schedule.step,
-            "lead": self._lead.average,
+            "recipe": dataclasses.asdict(self.recipe),
             "seconds": self.schedule.seconds,
             "method_state": self._method.state_dict(),
         }

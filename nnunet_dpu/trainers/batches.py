@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nnunet_dpu.distillation.objective import Objective
-from nnunet_dpu.losses.reference import Reference
-from nnunet_dpu.trainers.patches import Patches
+from nnunet_dpu.losses.reference import Reference, voxel_sums
+from nnunet_dpu.trainers.patches import Cut, Patches
 
 FOREGROUND_IN_CROPS = 0.75
 SAMPLE_VOXELS, SAMPLE_BATCHES = 2**20, 8
@@ -19,35 +20,28 @@ Batch = tuple[Tensor, Reference]
 
 @dataclass(frozen=True, kw_only=True)
 class Batches:
-    """Draws full patches, or twice as many crops.
+    """Draws full patches, or twice as many crops. A thread cuts the next batch while the step runs.
 
     Attributes:
-        stride: The network's total stride.
         foreground: The share of full patches that is cut near a structure.
         seed: Differs between ranks.
-        heads: The labels that each output channel stands for.
     """
 
     training: Patches
     validation: Patches
     size: int
     patch: Sequence[int]
-    stride: Sequence[int]
+    crop: Sequence[int]
     foreground: float
     seed: Sequence[int]
-    heads: Sequence[Sequence[int]]
-    regions: bool
-    ignore: int | None
-
-    @property
-    def crop(self) -> list[int]:
-        """About half a patch along each axis."""
-        return [min(full, unit * max(-(-full // (2 * unit)), 2)) for full, unit in zip(self.patch, self.stride)]
+    _reader: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "patches"))
+    _ahead: dict[tuple[int, bool], Future[Cut]] = field(default_factory=dict)
 
     def for_step(self, step: int, *, crops: bool) -> Batch:
-        if not crops:
-            return self._draw(self.training, step, self.size, self.patch, self.foreground)
-        return self._draw(self.training, step, 2 * self.size, self.crop, FOREGROUND_IN_CROPS)
+        cutting = self._ahead.pop((step, crops), None) or self._reader.submit(self._cut, step, crops)
+        self._ahead.clear()
+        self._ahead[step + 1, crops] = self._reader.submit(self._cut, step + 1, crops)
+        return self.training.finish(cutting.result())
 
     def sample(self) -> Tensor:
         """The images of the first batches of crops, as one. Few batches, if they are large."""
@@ -56,25 +50,27 @@ class Batches:
 
     def for_validation(self, count: int) -> Iterator[Batch]:
         """The same batches every time."""
-        return (self._draw(self.validation, index, self.size, self.patch, self.foreground) for index in range(count))
+        for index in range(count):
+            cut = self.validation.cut([*self.seed, index], self.size, self.patch, self.foreground)
+            yield self.validation.finish(cut)
 
-    def _draw(self, patches: Patches, index: int, count: int, size: Sequence[int], foreground: float) -> Batch:
-        images, labels = patches.batch([*self.seed, index], count, size, foreground)
-        return images, Reference.from_labels(labels, self.heads, regions=self.regions, ignore=self.ignore)
+    def _cut(self, step: int, crops: bool) -> Cut:
+        if crops:
+            return self.training.cut([*self.seed, step], 2 * self.size, self.crop, FOREGROUND_IN_CROPS)
+        return self.training.cut([*self.seed, step], self.size, self.patch, self.foreground)
 
 
 @torch.no_grad()
 def validate(student: nn.Module, objective: Objective, images: Tensor, reference: Reference) -> dict[str, Any]:
     """The loss and the confusion counts of one batch, as nnU-Net's `validation_step` returns them."""
-    answer = objective.answer(student, images)
-    loss, logits = objective.terms(answer, images, reference, distil=False)["supervised"], answer.logits[0]
-    if reference.regions:
+    answer, references = objective.answer(student, images, reference)
+    logits, scored, regions = answer.logits[0], references[0], reference.heads.regions
+    if regions:
         predicted = logits > 0
     else:
-        predicted = torch.zeros_like(reference.masks).scatter_(1, logits.max(1, keepdim=True).indices, True)
-    if reference.valid is not None:
-        predicted &= reference.valid
-    axes, first = [0, *range(2, logits.ndim)], int(not reference.regions)
-    masks = predicted & reference.masks, predicted, reference.masks
-    both, ours, theirs = (mask.sum(axes)[first:].cpu().numpy() for mask in masks)
-    return {"loss": loss.item(), "tp_hard": both, "fp_hard": ours - both, "fn_hard": theirs - both}
+        predicted = torch.zeros_like(scored.masks).scatter_(1, logits.max(1, keepdim=True).indices, True)
+    masks = predicted & scored.masks, predicted, scored.masks
+    sums = torch.stack([voxel_sums(mask.float(), scored.counts).sum(0) for mask in masks])
+    both, ours, theirs = sums[:, int(not regions) :].cpu().numpy()
+    loss = objective.supervised(answer, references).item()
+    return {"loss": loss, "tp_hard": both, "fp_hard": ours - both, "fn_hard": theirs - both}

@@ -17,6 +17,8 @@ class Muon(torch.optim.AdamW):
     neither convolution weights nor other parameters.
     """
 
+    mixed_precision = True
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
@@ -30,7 +32,9 @@ class Muon(torch.optim.AdamW):
                 by_shape[weight.shape].append((weight, nesterov.flatten(1)))
                 weight.grad = None  # AdamW skips what has no gradient.
         for members in by_shape.values():
-            for (weight, _), update in zip(members, _orthogonalise(torch.stack([m for _, m in members]))):
+            with autocast(members[0][0].device, enabled=self.mixed_precision):
+                updates = _orthogonalise(torch.stack([matrix for _, matrix in members]))
+            for (weight, _), update in zip(members, updates):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.add_(update.view(weight.shape), alpha=-0.2 * max(update.shape) ** 0.5 * group["lr"])
         super().step()
@@ -41,10 +45,9 @@ def _orthogonalise(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalise(matrices.mT).mT.contiguous()
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    with autocast(x.device):
-        for _ in range(5):
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x.float()
 
 
@@ -57,4 +60,7 @@ def build_optimizer(settings: Settings, network: nn.Module, others: Iterable[nn.
         (hidden if is_hidden else rest).append(parameter)
     kind = {"muon": Muon, "adamw": torch.optim.AdamW, "adam": torch.optim.Adam}[settings.optimizer]
     groups = [{"params": hidden, "weight_decay": settings.weight_decay}, {"params": rest, "weight_decay": 0.0}]
-    return kind(groups, lr=settings.learning_rate, foreach=True)
+    optimizer = kind(groups, lr=settings.learning_rate, foreach=True)
+    if isinstance(optimizer, Muon):
+        optimizer.mixed_precision = settings.mixed_precision
+    return optimizer

@@ -1,6 +1,8 @@
 """What DDP does not do for us. Each function does nothing in a single process."""
 
 from collections.abc import Iterable
+from datetime import timedelta
+from functools import cache
 
 import torch
 from nnunetv2.utilities.ddp_allgather import AllGatherGrad
@@ -10,6 +12,11 @@ from torch import Tensor, distributed
 def count() -> int:
     """The number of ranks."""
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
+def index() -> int:
+    """This process's rank."""
+    return distributed.get_rank() if count() > 1 else 0
 
 
 def total(tensor: Tensor) -> Tensor:
@@ -33,10 +40,21 @@ def adopt_first(parameters: Iterable[Tensor]) -> None:
             distributed.broadcast(parameter.detach(), 0)
 
 
-def agreed(value: float, device: torch.device) -> float:
-    """Rank 0's value, so that all ranks take the same branch."""
+def agreed(value: float) -> float:
+    """Rank 0's value, so that all ranks take the same branch. It passes between hosts, and so waits for no GPU."""
     if count() == 1:
         return value
-    shared = torch.tensor(value, dtype=torch.float64, device=device)
-    distributed.broadcast(shared, 0)
+    shared = torch.tensor(value, dtype=torch.float64)
+    distributed.broadcast(shared, 0, _hosts())
     return shared.item()
+
+
+def wait() -> None:
+    """Return once every rank has come this far."""
+    if count() > 1:
+        distributed.barrier(_hosts())
+
+
+@cache
+def _hosts() -> distributed.ProcessGroup:
+    return distributed.new_group(backend="gloo", timeout=timedelta(days=1))  # A teacher's pass may take hours.

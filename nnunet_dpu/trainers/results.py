@@ -13,19 +13,22 @@ from nnunet_dpu.trained.model import Setup
 from nnunet_dpu.trainers.settings import NETWORK_KEYS
 
 
-def stored_architecture(model: Path, now: Setup) -> dict[str, Any] | None:
-    """The network of the checkpoints in a model folder, unless the plans now ask for another.
+def stored_plan(model: Path, now: Setup) -> dict[str, Any] | None:
+    """The configuration of the checkpoints in a model folder, unless the plans now ask for another network or patch.
 
-    So they resume, and get more folds, whatever a later release makes of the same settings.
+    So they resume, and get more folds, whatever another device, schedule or release makes of the same settings.
     """
 
     def asked(configuration: dict[str, Any]) -> list[Any]:
-        return [configuration["architecture"], *map(configuration.get("dpu", {}).get, NETWORK_KEYS)]
+        block = configuration.get("dpu", {})
+        patch = configuration.get("dpu_planned_patch", configuration["patch_size"])
+        is_set = block.get("patch_size") or block.get("preset")
+        return [configuration["architecture"], is_set or patch, *map(block.get, NETWORK_KEYS)]
 
     if not (model / "plans.json").exists() or not any(model.glob("fold_*/checkpoint_*.pth")):
         return None
     before = PlansManager(read_json(model / "plans.json")).get_configuration(now.configuration_name).configuration
-    return before.get("dpu_architecture") if asked(before) == asked(now.configuration.configuration) else None
+    return before if "dpu_architecture" in before and asked(before) == asked(now.configuration.configuration) else None
 
 
 def refuse_overwriting(fold: Path) -> None:
@@ -40,10 +43,8 @@ def changed_since(plans: dict[str, Any], dataset: dict[str, Any], now: Setup) ->
     """What keeps weights that were trained on `plans` and `dataset` from working with `now`, one line each."""
 
     def describe(setup: Setup) -> dict[str, Any]:
-        configuration = setup.configuration.configuration
-        return (
-            setup.describe() | {"patch size": configuration["patch_size"]} | configuration.get("dpu_architecture", {})
-        )
+        network = setup.configuration.configuration.get("dpu_architecture", {}) | {"version": None}
+        return setup.describe() | {"patch size": setup.configuration.patch_size} | network
 
     before = Setup(PlansManager(plans), now.configuration_name, dataset)
     return differences(describe(before), describe(now), ("was", "is now"))

@@ -3,7 +3,6 @@
 import time
 
 from nnunet_dpu.trainers.settings import Settings
-from nnunet_dpu.trainers.teaching import Pace
 
 WARM_UP = 0.03
 
@@ -11,9 +10,9 @@ WARM_UP = 0.03
 class Schedule:
     """The clock of a training. It starts when created, from the `step` and `seconds` already spent."""
 
-    def __init__(self, settings: Settings, pace: Pace | None, *, step: int = 0, seconds: float = 0.0) -> None:
+    def __init__(self, settings: Settings, *, step: int = 0, seconds: float = 0.0) -> None:
         self._settings, self._start = settings, time.monotonic() - seconds
-        self._pace, self.step, self.seconds = pace, step, seconds
+        self.step, self.seconds = step, seconds
 
     def advance(self) -> None:
         """Count one step."""
@@ -39,11 +38,6 @@ class Schedule:
         return self._settings.learning_rate * min(0.05 + self.progress / WARM_UP, 1 - self.progress)
 
     @property
-    def asks_teacher(self) -> bool:
-        return self._pace is not None and self._pace.asks(self.step)
-
-    @property
     def on_crops(self) -> bool:
-        """Small crops come first, but not in the steps of a teacher that misreads them."""
-        misread = self._pace is not None and self.asks_teacher and not self._pace.on_crops
-        return self.progress < self._settings.crop_share and not misread
+        """Small crops come first."""
+        return self.progress < self._settings.crop_share

@@ -15,7 +15,11 @@ from nnunet_dpu.losses.supervised import Dice
 from nnunet_dpu.trained.model import Setup
 
 Share = Annotated[float, Field(ge=0, le=1)]
-NETWORK_KEYS = ("preset", "network", "width", "block", "fusion", "downsamplings", "small_patch")
+NETWORK_KEYS = ("preset", "network", "width", "block", "fusion", "downsamplings", "strided_stem", "patch_size")
+REMOVED = {
+    "small_patch": 'Set "strided_stem" to true or false, or leave that to the planner.',
+    "fade": "The teacher's terms keep their weight.",
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
@@ -31,14 +35,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "crop_share": 0,
         "teacher_interval": 1,
         "inherit": False,
-        "fade": False,
         "augmentation": "paper",
     }
 }
 
 
 class Settings(pydantic.BaseModel):
-    """Every setting of a DPU trainer. None means that the network, the teacher, the plans or the device decides."""
+    """Every setting of a DPU trainer. None means that the planner decides."""
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -49,16 +52,17 @@ class Settings(pydantic.BaseModel):
     block: Block | Annotated[list[Block], Field(min_length=1)] | None = None
     fusion: Fusion | None = None
     downsamplings: PositiveInt | None = None
-    small_patch: NonNegativeInt = 64
+    strided_stem: bool | None = None
     patch_size: list[PositiveInt] | None = None
+    crop_size: list[PositiveInt] | None = None
 
     method: str | None = None
     alpha: NonNegativeFloat = 1.0
     beta: NonNegativeFloat = 1.0
-    temperature: PositiveFloat = 2.0
+    temperature: PositiveFloat | None = None
     teacher_interval: PositiveInt | None = None
-    fade: bool = True
-    inherit: bool = True
+    teacher_share: PositiveFloat = 0.3
+    inherit: bool | None = None
 
     epochs: PositiveInt = 100
     iterations_per_epoch: PositiveInt = 250
@@ -71,12 +75,12 @@ class Settings(pydantic.BaseModel):
     weight_decay: NonNegativeFloat = 0.05
     schedule: Literal["linear", "constant"] = "linear"
     dice: Dice = Dice()
-    augmentation: Literal["light", "strong", "paper"] = "light"
+    augmentation: Share | Literal["light", "strong", "paper"] | None = None
     mirror_axes: list[NonNegativeInt] | None = None
     mixed_precision: bool = True
     seed: NonNegativeInt = 0
     checkpoint_minutes: PositiveFloat = 2.0
-    cache_megabytes: NonNegativeInt = 512
+    cache_megabytes: NonNegativeInt = 1200
 
 
 def read_settings(block: object, defaults: Mapping[str, Any]) -> Settings:
@@ -84,6 +88,8 @@ def read_settings(block: object, defaults: Mapping[str, Any]) -> Settings:
     if not isinstance(block, dict):
         raise DPUError(f'"dpu" must be an object such as {{"epochs": 50}}, not {block!r}.')
     for key in block:
+        if key in REMOVED:
+            raise DPUError(f"The dpu setting {key!r} no longer exists: delete it. {REMOVED[key]}")
         require_known(key, Settings.model_fields, "dpu setting")
     if isinstance(block.get("dice"), dict):
         for key in block["dice"]:

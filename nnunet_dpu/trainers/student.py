@@ -1,6 +1,5 @@
 """A student as nnU-Net sees it: planned, built, restored and validated. `base.py` adds the training."""
 
-import dataclasses
 import os
 from copy import deepcopy
 from pathlib import Path
@@ -13,18 +12,19 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import nn
 
-from nnunet_dpu.architectures.spec import NetworkSpec
+from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.devices import require_device
 from nnunet_dpu.distillation.methods import METHODS, Method
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.trained.checkpoint import FORMAT_VERSION, load_checkpoint
 from nnunet_dpu.trained.model import Setup, TrainedModel, build_student
-from nnunet_dpu.trainers import ranks, results
-from nnunet_dpu.trainers.networks import resolve_network
-from nnunet_dpu.trainers.settings import Settings, check_against_plans, read_settings, require_known
+from nnunet_dpu.trainers import results, subclassing
+from nnunet_dpu.trainers.planner import Plan, plan_student
+from nnunet_dpu.trainers.settings import REMOVED, Settings, check_against_plans, read_settings, require_known
+from nnunet_dpu.trainers.teaching import is_live
 
-CUDA = torch.device("cuda")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 LEAK_NOTICE = "LEAKED: the teacher trained on this fold's validation cases, so validation Dice is too optimistic."
 
 
@@ -44,40 +44,39 @@ class StudentHooks(nnUNetTrainer):
         self, plans: dict, configuration: str, fold: int | str, dataset_json: dict, device: torch.device = CUDA
     ) -> None:
         require_device(device, "-device cpu")
+        subclassing.refuse_idle_overrides(type(self))
         plans = {"continue_training": False, **deepcopy(plans)}
         planned = Setup(PlansManager(plans), configuration, dataset_json)
-        self.settings, spec = self.plan(planned)
         name = f"{type(self).__name__}__{planned.plans.plans_name}__{configuration}"
-        stored = results.stored_architecture(Path(nnUNet_results, planned.plans.dataset_name, name), planned)
+        if stored := results.stored_plan(Path(nnUNet_results, planned.plans.dataset_name, name), planned):
+            for key in REMOVED.keys() & stored.get("dpu", {}):  # The stored plan holds what they led to.
+                planned.configuration.configuration.get("dpu", {}).pop(key, None)
+        self.settings, plan = self.plan(planned, device)
+        plan = Plan.from_entries(stored, self.settings) if stored else plan
         # The predictor rebuilds the network from the results' plans, whatever later releases take as defaults.
-        batch_size = min(planned.configuration.batch_size, 16 * ranks.count() if device.type == "cuda" else 4)
-        plans["configurations"][configuration] |= {
-            "dpu_architecture": stored or {"version": FORMAT_VERSION, **dataclasses.asdict(spec)},
-            "patch_size": self.settings.patch_size or planned.configuration.patch_size,
-            "batch_size": self.settings.batch_size or batch_size,
+        plans["configurations"][configuration] |= plan.entries() | {
+            "dpu_planned_patch": planned.configuration.patch_size
         }
+        self.student_plan = plan
         super().__init__(plans, configuration, fold, dataset_json, device)
         if device.type == "cpu":  # nnU-Net takes DDP to mean CUDA.
             self.device = device
         self.setup = Setup(self.plans_manager, configuration, dataset_json)
-        self.num_epochs = self.settings.epochs
-        self.num_iterations_per_epoch = self.settings.iterations_per_epoch
-        self.num_val_iterations_per_epoch = self.settings.val_iterations_per_epoch
-        self.initial_lr, self.weight_decay = self.settings.learning_rate, self.settings.weight_decay
+        subclassing.publish(self, self.settings)
         self.record: dict[str, Any] = {"version": FORMAT_VERSION, "teacher": None, "leaked": False, "terms": []}
         self.teacher: TrainedModel | None = None
         self._best_ema: float | None = None
         self._resumed: dict[str, Any] | None = None
 
     @classmethod
-    def plan(cls, setup: Setup) -> tuple[Settings, NetworkSpec]:
-        """The checked settings and the network that this trainer makes of some plans."""
+    def plan(cls, setup: Setup, device: torch.device = CPU) -> tuple[Settings, Plan]:
+        """The checked settings and the student that this trainer makes of some plans."""
         setup.refuse_cascade()
         settings = read_settings(setup.configuration.configuration.get("dpu", {}), cls.defaults)
         check_against_plans(settings, setup)
         if settings.method is not None:
             require_known(settings.method, cls.methods, "method")
-        return settings, resolve_network(settings, setup.configuration)
+        return settings, plan_student(settings, setup, device, live=is_live(settings, cls.methods))
 
     @staticmethod
     def build_network_architecture(
@@ -99,6 +98,8 @@ class StudentHooks(nnUNetTrainer):
         self.student: Any = self.build_network_architecture(
             self.plans_manager, self.configuration_manager, self.num_input_channels, len(self.setup.heads)
         ).to(self.device)
+        if isinstance(self.student, DPUNet):
+            self.student.decoder.expect_background(len(self.setup.heads), regions=self.label_manager.has_regions)
         on_cuda = self.device.type == "cuda"
         if self.is_ddp and on_cuda:
             from timm.layers import convert_sync_batchnorm  # torch's would drop the activations in timm's norms.

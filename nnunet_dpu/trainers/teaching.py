@@ -1,68 +1,96 @@
-"""A teacher's part in one training: the terms that it adds, how often it is asked, and about which batches."""
+"""A teacher's part in one training: finding it, storing its answers, and the terms that it adds to the loss."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import torch
-from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from nnunet_dpu.distillation.lead import Lead
+from nnunet_dpu.architectures.dpunet import DPUNet
+from nnunet_dpu.distillation.answers import Answers, read_answer
 from nnunet_dpu.distillation.methods import Method
 from nnunet_dpu.distillation.objective import Objective
+from nnunet_dpu.distillation.passes import Passes
+from nnunet_dpu.distillation.recall import RECALLED, Recall
 from nnunet_dpu.distillation.teacher import Teacher
+from nnunet_dpu.errors import DPUError
 from nnunet_dpu.trained.model import TrainedModel
+from nnunet_dpu.trainers import ranks
 from nnunet_dpu.trainers.batches import Batches
+from nnunet_dpu.trainers.cases import Cases
 from nnunet_dpu.trainers.settings import Settings
 
-LONGEST_GPU_INTERVAL = 8
-"""A student this small leaves a GPU mostly idle, so arithmetic overstates what the teacher costs there."""
-SPARSER_IF_INHERITED = 4
-"""A student that started from the teacher's weights gains more from further steps than from its answers."""
+ANSWERS_FOLDER = "dpu_answers"
 
 
-@dataclass(frozen=True)
-class Pace:
-    """The teacher is asked in every `interval`-th step while it leads: on crops too, or on full patches only."""
-
-    lead: Lead
-    interval: int
-    on_crops: bool
-
-    def asks(self, step: int) -> bool:
-        return step % self.interval == 0 and self.lead.weight > 0
+def is_live(settings: Settings, methods: Mapping[str, type[Method]]) -> bool:
+    """Whether the teacher runs beside the student, and not once beforehand."""
+    if settings.method is None:
+        return False
+    return settings.teacher_interval is not None or methods[settings.method] not in RECALLED
 
 
-def add_teacher(
+def store_answers(
+    passes: Passes, answers: Answers, cases: Cases, seconds: float, *, every_case: bool, resumed: bool
+) -> str:
+    """Have the teacher answer `cases` within `seconds`, each rank its share. Returns a line for the log.
+
+    With `every_case`, only further folds and mirrorings are limited. A `resumed` training keeps what it had.
+    """
+    paths = [answers.path(cases.file(name)) for name in cases.names]
+    readers: list[Callable[[], np.ndarray]] = [lambda name=name: cases.read(name) for name in cases.names]  # type: ignore[misc]
+    order = np.random.default_rng(0).permutation(len(paths))[ranks.index() :: ranks.count()]
+    questions = [(paths[index], readers[index]) for index in order]
+    if not ranks.agreed(resumed and any(path.exists() for path in paths)):
+        passes.first(questions, math.inf if every_case else seconds)
+        passes.further(questions, seconds / 2)
+    ranks.wait()
+    cases.answers = {name: path for name, path in zip(cases.names, paths) if path.exists()}
+    spent = np.array([read_answer(path)[2:] for path in cases.answers.values()]).reshape(-1, 2)
+    return (
+        f"The teacher has answered {len(spent)} of {len(cases)} cases, in {spent[:, 0].max(initial=0):.0f} of its "
+        f"{len(passes.order)} passes, which took {spent[:, 1].sum():.0f} s. They are kept in {answers.folder}."
+    )
+
+
+def with_stored_teacher(
+    objective: Objective, kind: type[Method], settings: Settings, student: torch.nn.Module, cases: Cases
+) -> Objective:
+    """The objective with a method's terms, from the answers in `cases`."""
+    theirs = read_answer(next(iter(cases.answers.values()))).vectors.scales
+    ours = student.decoder.feature_scales if isinstance(student, DPUNet) else []
+    torch.manual_seed(settings.seed)  # Every rank starts from the same projections.
+    method = Recall(kind, ours, theirs, **_weights(settings, temperature=1))
+    return replace(objective, method=method.to(next(student.parameters()).device))
+
+
+def with_live_teacher(
     objective: Objective,
-    model: TrainedModel,
     kind: type[Method],
     settings: Settings,
-    student: nn.Module,
+    student: torch.nn.Module,
+    model: TrainedModel,
     batches: Batches,
-    *,
-    inherited: bool,
-) -> tuple[Objective, Pace]:
-    """The objective with a method's terms, and the pace at which they are computed."""
+) -> Objective:
+    """The objective with a method's terms, from a teacher that is asked about the student's own batches."""
+    stride = np.prod(model.setup.configuration.pool_op_kernel_sizes, axis=0)
     images, reference = next(batches.for_validation(1))
     teacher = Teacher(list(model.networks.values()), images.device, len(batches.patch))
-    method = kind(alpha=settings.alpha, beta=settings.beta, temperature=settings.temperature)
-    objective = replace(objective, teacher=teacher, method=method)
-    torch.manual_seed(settings.seed)  # Every rank starts from the same projections.
-    on_crops = teacher.reads(batches.crop)
-    if settings.teacher_interval is not None:
-        objective.prepare(student, images, reference)
-        return objective, Pace(objective.lead, settings.teacher_interval, on_crops)
+    if not teacher.reads(batches.patch) and np.any(batches.patch % stride):
+        raise DPUError(f"patch_size is {batches.patch}, but a live teacher needs multiples of {stride.tolist()}.")
+    method = kind(**_weights(settings, temperature=2))
+    objective = replace(objective, teacher=teacher, method=method, interval=settings.teacher_interval or 1)
+    torch.manual_seed(settings.seed)
+    objective.prepare(student, images, reference)
+    return objective
 
-    # By default the teacher does about as much arithmetic as the student's forward passes.
-    with FlopCounterMode(display=False) as both:
-        objective.prepare(student, images, reference)
-    with FlopCounterMode(display=False) as ours, torch.no_grad():
-        objective.answer(student, images)
-    ratio = both.get_total_flops() / ours.get_total_flops() - 1
-    if settings.crop_share and not on_crops:
-        ratio *= max(math.prod(batches.patch) / (2 * math.prod(batches.crop)), 1)
-    if inherited:
-        ratio *= SPARSER_IF_INHERITED
-    interval = max(round(ratio if images.is_cpu else min(ratio, LONGEST_GPU_INTERVAL)), 1)
-    return objective, Pace(objective.lead, interval, on_crops)
+
+def answers_of(digest: str, dataset_results: Path) -> Answers:
+    """The store of the teacher with this digest."""
+    return Answers(dataset_results / ANSWERS_FOLDER / digest[:16])
+
+
+def _weights(settings: Settings, *, temperature: float) -> dict[str, float]:
+    return {"alpha": settings.alpha, "beta": settings.beta, "temperature": settings.temperature or temperature}

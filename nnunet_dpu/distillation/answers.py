@@ -1,0 +1,91 @@
+"""The teacher's stored answers: one file a case, named by the teacher's weights and the case's voxels."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import blosc2
+import numpy as np
+
+from nnunet_dpu.files import atomic
+
+_BLOCK = (8, 32, 32)
+
+
+class ClassVectors(NamedTuple):
+    """The mean decoder features of each class that the teacher found in each slab of a case.
+
+    Attributes:
+        scales: The stride and the width of each feature map, finest first. A row of `values` holds them side by side.
+        centres: Each slab's middle along the first axis. A 2D teacher's slabs are slices.
+        rows: (n, 2): the slab and the head of each row.
+    """
+
+    scales: list[tuple[list[int], int]]
+    centres: np.ndarray
+    rows: np.ndarray
+    values: np.ndarray
+
+    def near(self, position: float) -> tuple[np.ndarray, np.ndarray]:
+        """The heads that the nearest slab has, and their vectors."""
+        found = self.rows[:, 0] == np.abs(self.centres - position).argmin()
+        return self.rows[found, 1], self.values[found]
+
+
+class Answer(NamedTuple):
+    """The teacher on one preprocessed case.
+
+    Attributes:
+        best: (k, z, y, x), packed as in `losses.answers`. It may still be on disk: index it to read a part.
+        passes: How many folds and mirrorings it averages.
+        seconds: What those took.
+    """
+
+    best: Any
+    vectors: ClassVectors
+    passes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One teacher's. They depend on no label and no split, so every fold and rerun under that teacher shares them."""
+
+    folder: Path
+
+    def path(self, image: Path) -> Path:
+        """Where the answer to a preprocessed image's file is, if there is one."""
+        with image.open("rb") as file:
+            return self.folder / f"{hashlib.file_digest(file, 'sha1').hexdigest()}.b2nd"
+
+
+def read_answer(path: Path) -> Answer:
+    """Open an answer, leaving its voxels on disk."""
+    best = blosc2.open(str(path), mode="r", dparams={"nthreads": 1})
+    facts = best.vlmeta["answer"]
+    scales = [(list(stride), width) for stride, width in facts["scales"]]
+    rows = np.array(facts["rows"], np.int32).reshape(-1, 2)
+    values = np.frombuffer(facts["values"], np.float16).reshape(len(rows), sum(width for _, width in scales))
+    vectors = ClassVectors(scales, np.array(facts["centres"]), rows, values)
+    return Answer(best, vectors, facts["passes"], facts["seconds"])
+
+
+def write_answer(path: Path, answer: Answer) -> None:
+    """Write an answer atomically. A block is small, so that a patch unpacks little more than itself."""
+    vectors, shape = answer.vectors, answer.best.shape
+    flat = len(vectors.centres) == shape[1]
+    blocks = (shape[0], *np.minimum((1, 64, 64) if flat else _BLOCK, shape[1:]).tolist())
+    chunks = (shape[0], blocks[1], *shape[2:])
+    best = blosc2.asarray(answer.best, chunks=chunks, blocks=blocks, cparams={"codec": blosc2.Codec.LZ4, "nthreads": 1})
+    best.vlmeta["answer"] = {
+        "scales": vectors.scales,
+        "centres": vectors.centres.tolist(),
+        "rows": vectors.rows.tolist(),
+        "values": vectors.values.astype(np.float16).tobytes(),
+        "passes": answer.passes,
+        "seconds": answer.seconds,
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as partial:
+        partial.write_bytes(best.to_cframe())

@@ -1,0 +1,74 @@
+"""The teacher's passes over the cases, for as long as there is time."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nnunet_dpu.distillation.answers import read_answer, write_answer
+from nnunet_dpu.distillation.examiner import Examiner
+from nnunet_dpu.trained.model import TrainedModel
+
+Question = tuple[Path, Callable[[], np.ndarray]]
+"""Where a case's answer belongs, and a function that reads its preprocessed image."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passes:
+    """A pass is one fold under one mirroring. Together they make nnU-Net's prediction, and each can be the last.
+
+    Attributes:
+        report: Called often with a line about the progress.
+    """
+
+    teacher: TrainedModel
+    device: torch.device
+    mixed_precision: bool = True
+    report: Callable[[str], None] = lambda line: None
+
+    @property
+    def order(self) -> list[tuple[str, tuple[int, ...]]]:
+        """Every fold as the scans lie, then under each mirroring."""
+        axes = self.teacher.mirror_axes
+        flips = [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
+        return [(fold, chosen) for chosen in flips for fold in self.teacher.networks]
+
+    def examiner(self, number: int = 0) -> Examiner:
+        """For one of the passes."""
+        network = self.teacher.networks[self.order[number][0]]
+        return Examiner(network, self.teacher.setup, self.device, mixed_precision=self.mixed_precision)
+
+    def first(self, questions: Sequence[Question], seconds: float = math.inf) -> None:
+        """Answer the cases that have no answer, in order, while the next one is likely to end within `seconds`."""
+        missing, started = [question for question in questions if not question[0].exists()], time.monotonic()
+        examiner = self.examiner() if missing else None
+        for index, question in enumerate(missing):
+            if examiner is None or (time.monotonic() - started) * (index + 1) > seconds * index > 0:
+                return
+            self.ask(examiner, question, 0, f"case {index + 1} of {len(missing)}")
+
+    def further(self, questions: Sequence[Question], seconds: float) -> None:
+        """Add whole passes over the answered cases, while all that were ever made take no more than `seconds`."""
+        answered = [question for question in questions if question[0].exists()]
+        for number in range(1, len(self.order)):
+            spent = [read_answer(path)[2:] for path, _ in answered]
+            if (number + 1) * sum(took / passes for passes, took in spent) > seconds:
+                return
+            if behind := [question for question, (passes, _) in zip(answered, spent) if passes == number]:
+                examiner = self.examiner(number)
+                for index, question in enumerate(behind):
+                    self.ask(examiner, question, number, f"case {index + 1} of {len(behind)}")
+                del examiner
+
+    def ask(self, examiner: Examiner, question: Question, number: int, place: str) -> None:
+        """Make one pass over one case."""
+        path, read = question
+        earlier = read_answer(path) if number else None
+        if earlier is None or earlier.passes == number:  # Another training may have been quicker.
+            line = f"The teacher's pass {number + 1}: {place}"
+            write_answer(path, examiner.answer(read(), earlier, self.order[number][1], lambda: self.report(line)))
