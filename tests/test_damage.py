@@ -55,12 +55,13 @@ def test_damage_that_libraries_overlook(model, tmp_path, ending):
         Segmenter(model).segment_file(path)
 
 
-def test_a_flipped_bit_is_noticed(model, tmp_path):
-    content = bytearray(gzip.compress(save(tmp_path / "a.nii", IMAGE).read_bytes(), 0))
+@pytest.mark.parametrize(("kind", "name"), [(nibabel.Nifti1Image, "b.nii.gz"), (nibabel.MGHImage, "b.mgz")])
+def test_a_flipped_bit_is_noticed(model, tmp_path, kind, name):
+    content = bytearray(gzip.compress(kind(IMAGE, LPS).to_bytes(), 0))
     content[5000] ^= 1
-    (tmp_path / "b.nii.gz").write_bytes(content)
+    (tmp_path / name).write_bytes(content)
     with pytest.raises(DPUError, match="damaged"):
-        Segmenter(model).segment_file(tmp_path / "b.nii.gz")
+        Segmenter(model).segment_file(tmp_path / name)
 
 
 def test_size_limits(predict, tmp_path, capsys):
@@ -109,6 +110,7 @@ def test_metaimage_headers(predict, tmp_path, expected, capsys):
         (tmp_path / f"in/{name}.mha").write_bytes(re.sub(rb"CompressedDataSize.*\n", line, content))
     for axes in (0, 1, 99999):
         (tmp_path / f"in/axes{axes}.mha").write_bytes(content.replace(b"NDims = 3", b"NDims = %d" % axes))
+    (tmp_path / "in/printf.mha").write_bytes(content.replace(b"LOCAL", b"%s"))
     assert predict() == 1
     assert len(re.findall(r"axes(\d+): .* NDims is \1,", capsys.readouterr().err)) == 3
     assert all(np.array_equal(read(tmp_path / f"out/{name}.mha").T, expected) for name in ("missing", "short"))

@@ -11,7 +11,7 @@ from nnunet_dpu.runtime.spec import ModelSpec
 
 
 def as_model_takes(scans: Sequence[Scan], spec: ModelSpec) -> list[Scan]:
-    """Settle whether a TIFF's first axis holds slices or channels. nnU-Net's two readers of TIFF differ on that."""
+    """Settle whether a TIFF's third axis holds slices or channels. nnU-Net's two readers of TIFF differ on that."""
 
     def settled(scan: Scan) -> Scan:
         if (other := scan.alternative) is None:

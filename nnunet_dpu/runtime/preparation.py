@@ -60,12 +60,13 @@ def prepare(voxels: np.ndarray, grid: Grid, spec: ModelSpec, name: object = "The
     if len(spec.patch) == 3:  # A lone slice stays one, whatever thickness its header claims.
         spacing = [new if size == 1 else old for old, new, size in zip(spacing, target, voxels.shape[1:])]
     new_shape = [round(min(old / new * size, 1e18)) for old, new, size in zip(spacing, target, shape)]
-    remedy = f"Its spacing is {np.round(spacing, 5).tolist()}: is that in millimetres?"
+    remedy = f"Its spacing is {[round(step, 5) for step in spacing]}: is that in millimetres?"
     check_size([len(voxels), *new_shape], "At the model's spacing it would have", remedy)
     if math.prod(new_shape) > max(MAX_GROWTH * math.prod(shape), SMALL):
         raise DPUError(f"At the model's spacing it would have over {MAX_GROWTH} times as many voxels. {remedy}")
     resize = Resize((shape, new_shape), (spacing, target), **spec.image_resampling)
-    channels = [resize(_normalised(values[crop], mask, **channel)) for values, channel in zip(voxels, spec.channels)]
+    with np.errstate(over="ignore", invalid="ignore"):  # Values too large for float32 get an error of their own.
+        channels = [resize(_normalised(v[crop], mask, **channel)) for v, channel in zip(voxels, spec.channels)]
     image = np.stack(channels) if len(channels) > 1 else channels[0][None]
     return Prepared(image, turn, crop, Resize((new_shape, shape), (target, spacing), **spec.logit_resampling))
 

@@ -33,16 +33,6 @@ def ending_of(path: Path) -> str:
     return next((ending for ending in MASK_ENDINGS if name.endswith(ending)), "")
 
 
-def is_dicom(path: Path) -> bool:
-    """By its extension, or by the standard's mark."""
-    if not path.is_file():
-        return False
-    if path.suffix.lower() in (".dcm", ".ima"):
-        return True
-    with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
-
-
 def open_scan(path: Path) -> Scan:
     """Read a file's header."""
     module = _FORMATS[ending_of(path)][0]

@@ -12,6 +12,9 @@ from nnunet_dpu.runtime.formats.integrity import check_raw, header_lines, inflat
 from nnunet_dpu.runtime.formats.itk import arranged, describe, itk_reader, save_like, voxel_bytes, voxel_type
 from nnunet_dpu.runtime.formats.scan import Scan, reading
 
+_DATA_FILE = re.compile(r"[^%]{1,500}|[^%]{0,250}%\d?\d?d[^%]{0,250} \d{1,6} \d{1,6} [1-9]\d{0,5}")
+"""ITK hands a name with a % to printf."""
+
 
 def open_metaimage(path: Path) -> Scan:
     """Read the header of a `.mha` or `.mhd`."""
@@ -21,8 +24,8 @@ def open_metaimage(path: Path) -> Scan:
         fields = {key: value.strip() for key, value in entries}
         if (axes := [value.strip() for key, value in entries if key == "NDims"]) not in (["2"], ["3"], ["4"]):
             raise ValueError(f"NDims is {' and '.join(axes) or 'missing'}, and 2 to 4 are read")
-        if "ElementDataFile" not in fields:
-            raise ValueError("ElementDataFile is missing")
+        if not _DATA_FILE.fullmatch(fields.get("ElementDataFile", "")):
+            raise ValueError("ElementDataFile is neither a name nor a pattern such as slice%03d.raw 1 9 1")
         reader = itk_reader(path, "Meta")
         scan = describe(reader, reader.GetNumberOfComponents())
 

@@ -1,5 +1,6 @@
 """FreeSurfer's `.mgz` and `.mgh`, through nibabel."""
 
+import os
 from pathlib import Path
 
 import nibabel
@@ -21,7 +22,8 @@ def open_mgh(path: Path) -> Scan:
 
     def load() -> np.ndarray:
         with reading(path), stream(path, "rb") as file:
-            voxels = np.asarray(nibabel.MGHImage.from_bytes(file.read()).dataobj)
+            voxels = np.asarray(nibabel.arrayproxy.ArrayProxy(file, header, mmap=False))
+            file.seek(0, os.SEEK_END)  # Reaching the end makes gzip verify its checksum.
         return voxels.T.reshape(frames, 1, z, y, x)
 
     def save(mask: np.ndarray, target: Path) -> None:

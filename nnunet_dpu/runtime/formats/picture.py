@@ -1,6 +1,7 @@
 """PNG, BMP and JPEG, through Pillow, as in nnU-Net."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import BmpImagePlugin, Image, JpegImagePlugin, PngImagePlugin
@@ -8,7 +9,7 @@ from PIL import BmpImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 from nnunet_dpu.runtime.formats.scan import Scan, reading
 from nnunet_dpu.runtime.grid import Grid
 
-_OPENERS = {  # `Image.open` has a size limit of its own, below ours.
+_OPENERS: dict[str, Any] = {  # `Image.open` has a size limit of its own, below ours.
     ".png": PngImagePlugin.PngImageFile,
     ".bmp": BmpImagePlugin.BmpImageFile,
     ".jpg": JpegImagePlugin.JpegImageFile,

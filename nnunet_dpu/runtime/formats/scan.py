@@ -23,7 +23,7 @@ class Scan:
         axes: 2 if the file is flat, else 3.
         is_colour: Whether the components may hold an alpha, or copies of one grey.
         tags: A NRRD's key/value fields, such as `Segment0_Name`.
-        alternative: The other way to take a TIFF whose first axis may hold slices or channels.
+        alternative: The other way to take a TIFF whose third axis may hold slices or channels.
         load: Returns (frame, component, z, y, x).
         save: Writes a mask (frame, z, y, x) with this scan's header.
     """

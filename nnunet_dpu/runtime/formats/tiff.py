@@ -41,17 +41,13 @@ def open_tiff(path: Path) -> Scan:
             voxels = (np.stack(parts) if paged else parts[0]).reshape(size)
             return voxels.astype(np.uint8) if voxels.dtype == bool else voxels if greys is None else greys[voxels]
 
-    spacing = _sidecar_spacing(path)
-    scan = _laid_out(read, size, axes, spacing, alpha=alpha)
-    if len(size) != 3 or alpha:
-        return scan
-    # tifffile labels a plain volume's first axis as ImageJ's channels, and any axis of 3 or 4 as colours.
+    spacing = _sidecar_spacing(path) if len(size) > 2 else None
+    if len(size) != 3 or alpha or (axes == "YXS" and not spacing):
+        return _laid_out(read, size, axes, spacing, alpha=alpha)
+    # tifffile labels a plain volume's first axis as ImageJ's channels, and a first or last axis of 3 or 4 as colours.
     stack = _laid_out(read, size, "ZYX", spacing)
-    if spacing or axes == "CYX":
-        scan = stack
-    if axes.endswith("YX"):
-        return replace(scan, alternative=stack if scan.axes == 2 else _laid_out(read, size, "CYX", None))
-    return scan
+    picture = _laid_out(read, size, "YXS" if axes == "YXS" else "SYX", None)
+    return replace(picture, alternative=stack) if axes == "SYX" and not spacing else replace(stack, alternative=picture)
 
 
 def _laid_out(
@@ -94,7 +90,7 @@ def _save(mask: np.ndarray, target: Path) -> None:
     tifffile.imwrite(target, voxels, photometric="minisblack", compression="zlib", metadata={"axes": axes})
 
 
-def _check_whole(tiff: tifffile.TiffFile) -> None:
+def _check_whole(tiff: Any) -> None:
     """Of a damaged file, tifffile returns the pages that it finds, with zeros for the parts that it does not."""
     file, series = tiff.filehandle, tiff.series[0]
     file.seek(tiff.pages.next_page_offset)
@@ -130,5 +126,7 @@ def _sidecar_spacing(path: Path) -> tuple[float, ...] | None:
     if not sidecar.exists():
         return None
     with reading(sidecar):
-        z, y, x = map(float, read_json(sidecar)["spacing"])
+        if "spacing" not in (content := read_json(sidecar)):  # Annotation tools write a file of this name too.
+            return None
+        z, y, x = map(float, content["spacing"])
     return z, y, x
