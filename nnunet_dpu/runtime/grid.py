@@ -101,7 +101,7 @@ class Grid:
         grid = self.readings.get("itk", self)
         if self.direction is None or grid.direction is None:
             return self
-        same = np.allclose([*self.direction, self.origin], [*grid.direction, grid.origin], atol=1e-3)
+        same = np.allclose(self.direction, grid.direction, atol=1e-3) and math.dist(self.origin, grid.origin) < 0.01
         return self if same else grid
 
     def _turn_onto(self, other: "Grid") -> Turn:

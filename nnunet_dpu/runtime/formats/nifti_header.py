@@ -56,7 +56,7 @@ class Header:
     """
 
     def __init__(self, block: bytes, *, detached: bool = False) -> None:
-        lengths = {int.from_bytes(block[:4], "little"): "<", int.from_bytes(block[:4], "big"): ">"}
+        lengths: dict[int, Any] = {int.from_bytes(block[:4], "little"): "<", int.from_bytes(block[:4], "big"): ">"}
         length = next((length for length in _MAGIC if length in lengths), None)
         if length is None or len(block) < length:
             raise ValueError("no NIfTI header")
