@@ -1,4 +1,4 @@
-"""A small scan, its mask and the command, for the tests of what users bring."""
+"""A small scan, its mask and the command: a pytest plugin that the tests also import, hence PYTEST_DONT_REWRITE."""
 
 import gzip
 import itertools
