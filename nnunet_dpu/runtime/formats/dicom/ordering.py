@@ -88,8 +88,6 @@ def _usual_count(positions: Sequence[Sequence[Slice]]) -> int:
 
 def _changes_within_phase(images: Sequence[Slice]) -> bool:
     """Whether images that no tag sets apart in time are frames all the same, as in perfusion, and not copies."""
-    return any(
-        not np.array_equal(*read_pixels((one.path, one.frame) for one in (group[0], group[-1])), equal_nan=True)
-        for group in grouped(images, lambda one: one.phase)
-        if len(group) > 1
-    )
+    ends = ((group[0], group[-1]) for group in grouped(images, lambda one: one.phase) if len(group) > 1)
+    pixels = (read_pixels((one.path, one.frame) for one in pair) for pair in ends)
+    return any(not np.array_equal(first, last, equal_nan=True) for first, last in pixels)

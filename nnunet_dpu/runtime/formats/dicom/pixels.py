@@ -74,7 +74,8 @@ def _values(stored: np.ndarray, meaning: dict[str, Any]) -> np.ndarray:
     do not need, and leaves unused bits set.
     """
     image = Dataset()
-    image.update({key: value for key, value in meaning.items() if key not in _PADDING})
+    for key in meaning.keys() - _PADDING:
+        setattr(image, key, meaning[key])
     image.file_meta = pydicom.FileMetaDataset()
     image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     image.SOPClassUID, image.NumberOfFrames = uid.EnhancedMRImageStorage, len(stored)
