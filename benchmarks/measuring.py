@@ -17,7 +17,9 @@ from nnunetv2.paths import nnUNet_raw, nnUNet_results
 from nnunet_dpu.evaluation.folders import evaluate
 from nnunet_dpu.evaluation.measurement import processor
 
-ACDC, HIPPOCAMPUS = (Path(nnUNet_raw, name) for name in ("Dataset027_ACDC", "Dataset004_Hippocampus"))
+ACDC, HIPPOCAMPUS, HEAD_NECK = (
+    Path(nnUNet_raw, f"Dataset{name}") for name in ("027_ACDC", "004_Hippocampus", "701_HeadNeck")
+)
 TEACHER = Path(nnUNet_results, ACDC.name, "nnUNetTrainer__nnUNetPlans__2d")
 STUDENT = Path(__file__).parents[1] / "examples/acdc/model.onnx"
 RESULTS = Path(__file__).with_name("results")
@@ -25,7 +27,7 @@ RESULTS = Path(__file__).with_name("results")
 
 def trained(work: Path, name: str) -> Path:
     """The model folder of one of `training.py`'s runs, beside the folder `work`."""
-    if folders := list(work.with_name(name).glob("Dataset*/*")):
+    if folders := list(work.with_name(name).glob("Dataset*/nnUNetTrainer*")):
         return folders[0]
     raise SystemExit(f"First run: training.py {work.parent} --only {name}")
 

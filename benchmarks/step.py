@@ -1,59 +1,62 @@
-"""One CPU distillation step on four ACDC patches: the default path, beside the same step in plain fp32.
+"""A training step on ACDC and on head and neck, with stored MAVKD beside the same step with no teacher."""
 
-Plain means torch's defaults: fp32, channels first, the teacher as nnU-Net builds it, and the allocator left alone.
-"""
-
-import multiprocessing
-import sys
+import contextlib
+import shutil
+import statistics
+import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import call, record
+from measuring import ACDC, HEAD_NECK, TEACHER, run_chosen, trained
+from nnunetv2.paths import nnUNet_preprocessed
 
-from nnunet_dpu.architectures.dpunet import DPUNet
-from nnunet_dpu.devices import keep_freed_memory
-from nnunet_dpu.distillation.methods import MAVKD
-from nnunet_dpu.distillation.objective import Objective
-from nnunet_dpu.distillation.teacher import Teacher
-from nnunet_dpu.evaluation.measurement import peak_bytes
-from nnunet_dpu.losses.reference import Reference
-from nnunet_dpu.losses.supervised import Dice
+from nnunet_dpu.devices import tune
+from nnunet_dpu.files import read_json
+from nnunet_dpu.trained.folds import open_teacher
 from nnunet_dpu.trained.location import locate
-from nnunet_dpu.trained.model import TrainedModel
-from nnunet_dpu.trainers import variants
-from nnunet_dpu.trainers.optimizers import build_optimizer
-from nnunet_dpu.trainers.step import Stepper
+from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast, nnUNetTrainerDPUFastMAVKD
+from nnunet_dpu.workflows.environment import variables
+
+CPU, CASES, ROUNDS, STEPS = torch.device("cpu"), 8, 7, 6
 
 
-def time_step(folder: Path, trainer: str, tuned: bool) -> dict[str, Any]:
-    model, cpu = TrainedModel.load(locate(folder)), torch.device("cpu")
-    settings, spec = getattr(variants, trainer).plan(model.setup)
-    patch, heads, networks = model.setup.configuration.patch_size, model.setup.heads, list(model.networks.values())
-    student, teacher, images = DPUNet(spec, 1, len(heads)), Teacher(networks, cpu, 2), torch.randn(4, 1, *patch)
-    del model
-    if tuned:
-        keep_freed_memory()
-        images = images.to(memory_format=torch.channels_last)
-        networks.clear()
-    else:
-        teacher._networks = networks
-        student.to(memory_format=torch.contiguous_format)
-    reference = Reference.from_labels(torch.randint(len(heads), (4, *patch)), heads, regions=False, ignore=None)
-    method = MAVKD(alpha=1, beta=1, temperature=2)
-    objective = Objective(dice=Dice(batch=True), teacher=teacher, method=method, mixed_precision=tuned)
-    objective.prepare(student, images, reference)
-    step = Stepper(student.train(), objective, build_optimizer(settings, student, method.parameters()), cpu)
-    seconds = call(lambda: step(images, reference, learning_rate=1e-3, distil=True), 9)
-    return {"seconds": seconds, "peak_mb": round((peak_bytes() or 0) / 1e6)}
+def steps(work: Path, dataset: Path, configuration: str, teacher: Path | str) -> dict[str, Any]:
+    """Medians over rounds in which the two take turns. Drawing the batch is part of a step."""
+    shutil.rmtree(work)
+    tune(CPU)
+    plans, description = (
+        read_json(Path(nnUNet_preprocessed, dataset.name, f"{name}.json")) for name in ("nnUNetPlans", "dataset")
+    )
+    plans["configurations"][configuration]["dpu"] = {"teacher_share": 1e-9, "inherit": False, "augmentation": 0.6}
+    trainers = {}
+    for name, kind in {"alone": nnUNetTrainerDPUFast, "mavkd": nnUNetTrainerDPUFastMAVKD}.items():
+        with variables(nnUNet_results=work), contextlib.redirect_stdout(None):
+            trainers[name] = trainer = kind(plans, configuration, 0, description, CPU)
+            split = [part[:CASES] for part in trainer.do_split()]
+            trainer.do_split = lambda split=split: split
+            if name == "mavkd":
+                trainer.teacher = open_teacher(locate(trained(work, teacher) if isinstance(teacher, str) else teacher))
+            trainer.on_train_start()
+    result = {}
+    for phase, crops in {"crops": True, "patches": False}.items():
+        seconds: dict[str, list[float]] = {name: [] for name in trainers}
+        for first in range(0, ROUNDS * STEPS, STEPS):
+            for name, trainer in trainers.items():
+                start = time.perf_counter()
+                for step in range(first, first + STEPS):
+                    trainer.stepper(*trainer.batches.for_step(step, crops=crops), step=step, learning_rate=1e-3)
+                seconds[name].append((time.perf_counter() - start) / STEPS)
+        medians = {name: round(statistics.median(values), 4) for name, values in seconds.items()}
+        result[phase] = medians | {"ratio": round(medians["mavkd"] / medians["alone"], 3)}
+    return result
 
+
+RUNS = {
+    "acdc_step": partial(steps, dataset=ACDC, configuration="2d", teacher=TEACHER),
+    "head_neck_step": partial(steps, dataset=HEAD_NECK, configuration="3d_fullres", teacher="head_neck_8m"),
+}
 
 if __name__ == "__main__":
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for name in ("nnUNetTrainerDPUMAVKD", "nnUNetTrainerDPUFastMAVKD"):
-            default, plain = (pool.apply(time_step, (Path(sys.argv[1]), name, tuned)) for tuned in (True, False))
-            record(
-                "step",
-                name,
-                {"default": default, "plain": plain, "speed_up": round(plain["seconds"] / default["seconds"], 2)},
-            )
+    run_chosen("step", RUNS, __doc__)

@@ -18,7 +18,7 @@ from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
 
 
 def write_student(setup: Setup, path: Path) -> None:
-    network = DPUNet(nnUNetTrainerDPUFast.plan(setup)[1], 1, len(setup.heads)).eval().requires_grad_(False)
+    network = DPUNet(nnUNetTrainerDPUFast.plan(setup)[1].network, 1, len(setup.heads)).eval().requires_grad_(False)
     model = TrainedModel(setup, {"0": network}, "untrained", (0, 1, 2), leaked=False)
     export_model(model, path, precision="fp32", orientation="RAS")
 

@@ -14,7 +14,11 @@ from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
 
 
 def network(dimensions=2, **settings):
-    return DPUNet(nnUNetTrainerDPUFast.plan(make_setup(dimensions=dimensions, dpu=settings))[1], 1, 4)
+    return DPUNet(
+        nnUNetTrainerDPUFast.plan(make_setup(dimensions=dimensions, dpu={"downsamplings": 3} | settings))[1].network,
+        1,
+        4,
+    )
 
 
 def padded(small):
@@ -40,7 +44,7 @@ def padded(small):
 @pytest.mark.parametrize(
     "design",
     [
-        {"width": [4, 6], "small_patch": 0},
+        {"width": [4, 6], "strided_stem": True},
         {"width": [4, 6]},
         {"network": "dpu", "width": 5},
         {"network": "pocket", "width": 5},
@@ -109,22 +113,6 @@ def test_a_new_training_inherits_and_counts_the_time(workspace, monkeypatch, set
     ours, theirs = (side.student.decoder.stages[0].first.norm.weight for side in (trainer, teacher))
     assert torch.isin(ours, theirs).all() == inherits
     assert (trainer.schedule.seconds > 0) == inherits
-
-
-def test_an_heir_asks_its_teacher_less_often_also_when_resumed(workspace, monkeypatch):
-    space = workspace()
-    monkeypatch.setenv("nnUNet_dpu_teacher", space.train("DPUFast", epochs=1).output_folder)
-    first, resumed = (space.trainer(network="fast", teacher_interval=None) for _ in range(2))
-    first.on_train_start()
-    first.save_checkpoint(checkpoint := f"{first.output_folder}/checkpoint_latest.pth")
-    resumed.load_checkpoint(checkpoint)
-    resumed.on_train_start()
-    for schedule in (first.schedule, resumed.schedule):
-        asked = []
-        for _ in range(9):
-            asked += [schedule.step] * schedule.asks_teacher
-            schedule.advance()
-        assert asked == [0, 4, 8]  # A twin costs what the student does, and would be asked in every step.
 
 
 def test_a_budget_that_inheriting_uses_up_still_gives_a_model(workspace, monkeypatch):

@@ -12,7 +12,6 @@ from nnunetv2.experiment_planning.experiment_planners.network_topology import ge
 from nnunetv2.run.run_training import maybe_load_checkpoint
 from toys import CPU, heart, make_setup, stock_predictor
 
-from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.trainers import base
 from nnunet_dpu.trainers.planner import augmentation_strength
@@ -39,13 +38,13 @@ def planned(patch, spacing, classes=4, **settings):
     st.sampled_from([nnUNetTrainerDPU, nnUNetTrainerDPUFast]),
     st.sampled_from([CPU, CUDA]),
 )
-def test_any_plans_give_a_student_that_takes_its_patch_and_its_crop(axes, classes, trainer, device):
+def test_any_plans_give_a_student_that_fits_its_patch_and_its_crop(axes, classes, trainer, device):
     setup = planned(*map(list, zip(*axes)), classes)
     plan = trainer.plan(setup, device)[1]
-    with torch.device("meta"):
-        network = DPUNet(plan.network, 1, classes)
-        for size in (plan.patch, plan.crop):
-            assert network(torch.empty(2, 1, *size)).shape == (2, classes, *size)
+    stride = np.prod(plan.network.strides, 0)
+    assert not np.mod([plan.patch, plan.crop], stride).any()
+    assert all(np.less_equal(plan.crop, plan.patch))
+    assert math.prod(plan.crop // stride) * 2 * plan.batch_size >= 16  # BatchNorm has something to go by.
     assert all(np.less_equal(plan.patch, setup.configuration.patch_size))
     assert math.prod(plan.patch) < 1.6 * 2**18 if device == CPU else plan.patch == setup.configuration.patch_size
 

@@ -14,15 +14,15 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_dpu.cli.main import main
 from nnunet_dpu.datasets.phantom import phantom
-from nnunet_dpu.export.description import describe
+from nnunet_dpu.export.description import describe, describe_setup
 from nnunet_dpu.export.graph import pack
 from nnunet_dpu.files import write_json
 from nnunet_dpu.runtime.cases import find_cases
 from nnunet_dpu.trained.model import Setup, TrainedModel
 from nnunet_dpu.trainers import variants
-from nnunet_dpu.workflows.preprocessing import PreprocessedCases
+from nnunet_dpu.workflows.distill.preprocessing import PreprocessedCases
 
-CPU = torch.device("cpu")
+CPU = DEVICE = torch.device("cpu")
 DATASET = "Dataset001_Toy"
 CLASSES = {"background": 0, "RV": 1, "MYO": 2, "LV": 3}
 REGIONS = {"background": 0, "heart": [1, 2, 3], "left": [2, 3], "pool": 3}
@@ -192,7 +192,9 @@ class Workspace:
                     save(file, voxels)
         self.cases = find_cases(self.raw / "imagesTr", len(self.setup.channels))
         labels = {name: self.raw / "labelsTr" / f"{name}{ending}" for name in names}
-        PreprocessedCases(root / "preprocessed", self.setup).add_labelled(self.cases, labels, self.raw)
+        PreprocessedCases(root / "preprocessed", self.setup, describe_setup(self.setup)).add_labelled(
+            self.cases, labels
+        )
         splits = [{"train": names[2:], "val": names[:2]}, {"train": names[:4], "val": names[4:]}]
         for name, content in {
             "dataset": self.setup.dataset,
@@ -244,7 +246,7 @@ class Workspace:
 
     def trainer(self, name="DPUFastMAVKD", fold=0, **settings):
         kind = getattr(variants, f"nnUNetTrainer{name}")
-        trainer = kind(self.plans(**settings), self.setup.configuration_name, fold, self.setup.dataset, CPU)
+        trainer = kind(self.plans(**settings), self.setup.configuration_name, fold, self.setup.dataset, DEVICE)
         # nnU-Net's plot takes longer than these trainings.
         trainer.logger.plot_progress_png = lambda folder: Path(folder, "progress.png").touch()
         return trainer

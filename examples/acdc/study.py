@@ -19,7 +19,7 @@ from nnunet_dpu.workflows.trial import Trial
 
 RAW = Path(os.environ["nnUNet_raw"], "Dataset027_ACDC")  # noqa: SIM112
 SEEDS = (0, 1, 2)
-AS_IN_THE_PAPER = {"teacher_interval": 1, "fade": False, "inherit": False}
+AS_IN_THE_PAPER = {"teacher_interval": 1, "inherit": False}
 # Each row's setting, and the Dice that the paper gives for it, where we know it.
 NETWORKS = {
     "PocketU-Net": ("pocket", "88.49"),

@@ -14,7 +14,7 @@ def demo(options: Namespace) -> None:
     scoring.print_comparison(*run_demo(options.folder))
 
 
-def distill(options: Namespace) -> None:
+def distill(options: Namespace) -> int:
     """Turn an nnU-Net model into a small exported student, with or without labels. Run again, it resumes."""
     started = time.monotonic()
     from nnunet_dpu.workflows.distill import Job, run_job
@@ -28,8 +28,14 @@ def distill(options: Namespace) -> None:
         settings=read_json(options.settings) if options.settings else {},
         device=options.device,
         work=options.work,
+        orientation=options.orientation,
+        tolerance=options.tolerance,
     )
-    scoring.print_comparison(*run_job(job, started))
+    facts, page = run_job(job, started)
+    if not facts:  # Not the first of torchrun's ranks.
+        return 0
+    scoring.print_comparison(facts, page)
+    return 3 if options.check and not facts["passed"] else 0
 
 
 def export(options: Namespace) -> None:

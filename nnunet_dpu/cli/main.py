@@ -10,7 +10,7 @@ from nnunet_dpu.errors import DPUError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. Returns 0, 1 if it failed, 3 if `report --check` did not pass, or 130 after Ctrl-C."""
+    """Run a command. Returns 0, 1 if it failed, 3 if `--check` did not pass, or 130 after Ctrl-C."""
     options = build_parser().parse_args(arguments)
     handler, logger = logging.StreamHandler(), logging.getLogger("nnunet_dpu")
     logger.addHandler(handler)

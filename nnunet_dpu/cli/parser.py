@@ -10,6 +10,7 @@ from nnunet_dpu import __version__
 from nnunet_dpu.cli import commands, predicting, scoring
 
 _MODEL = "an nnU-Net model folder, fold folder, checkpoint or zip"
+_TOLERANCE = "Dice points that a model may lose (default: 1; 5 without labels)"
 _DATASET = "the dataset in nnU-Net's raw layout (default: the model's own, if nnUNet_raw has it)"
 
 
@@ -56,8 +57,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--budget", type=minutes, help="the time for the whole command, such as 20m or 2h (default: 25,000 steps)")
     add("--settings", type=Path, help="a JSON file with the keys of a dpu block")
-    add("--device", choices=["cpu", "cuda", "mps"], help="where to train (default: cuda if there is one, else cpu)")
+    add("--device", choices=["cpu", "cuda"], help="where to train (default: cuda if there is one, else cpu)")
     add("--work", type=Path, help="where the resumable state is kept (default: the output's name, ending in .work)")
+    add("--orientation", type=str.upper, help="of the teacher's training files, such as RAS (default: that of yours)")
+    add("--tolerance", type=amount, help=_TOLERANCE)
+    add("--check", action="store_true", help="exit with 3 unless the student is shown to be within the tolerance")
 
     add = command(commands.export)
     add("model", type=Path, help=_MODEL)
@@ -99,7 +103,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--labels", type=Path, help="their reference label maps (default: report agreement with the baseline)")
     add("-o", "--output", type=Path, required=True, help="the .html page to write; a .json goes beside it")
     add("--names", nargs="+", help="what to call the models, in order")
-    add("--tolerance", type=amount, help="Dice points that a model may lose (default: 1; 5 without labels)")
+    add("--tolerance", type=amount, help=_TOLERANCE)
     add("--check", action="store_true", help="exit with 3 unless every model is shown to be within the tolerance")
 
     add = command(commands.convert)

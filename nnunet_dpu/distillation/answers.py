@@ -10,8 +10,6 @@ import numpy as np
 
 from nnunet_dpu.files import atomic
 
-_BLOCK = (8, 32, 32)
-
 
 class ClassVectors(NamedTuple):
     """The mean decoder features of each class that the teacher found in each slab of a case.
@@ -71,13 +69,17 @@ def read_answer(path: Path) -> Answer:
     return Answer(best, vectors, facts["passes"], facts["seconds"])
 
 
+def packed_for_patches(array: np.ndarray, *, flat: bool) -> blosc2.NDArray:
+    """An array (channel, z, y, x) compressed in small blocks, so that reading a patch unpacks little else."""
+    blocks = (len(array), *np.minimum((1, 64, 64) if flat else (16, 16, 32), array.shape[1:]).tolist())
+    chunks, options = (*blocks[:2], *array.shape[2:]), {"codec": blosc2.Codec.LZ4, "nthreads": 1}
+    return blosc2.asarray(np.ascontiguousarray(array), chunks=chunks, blocks=blocks, cparams=options)
+
+
 def write_answer(path: Path, answer: Answer) -> None:
-    """Write an answer atomically. A block is small, so that a patch unpacks little more than itself."""
-    vectors, shape = answer.vectors, answer.best.shape
-    flat = len(vectors.centres) == shape[1]
-    blocks = (shape[0], *np.minimum((1, 64, 64) if flat else _BLOCK, shape[1:]).tolist())
-    chunks = (shape[0], blocks[1], *shape[2:])
-    best = blosc2.asarray(answer.best, chunks=chunks, blocks=blocks, cparams={"codec": blosc2.Codec.LZ4, "nthreads": 1})
+    """Write an answer atomically."""
+    vectors = answer.vectors
+    best = packed_for_patches(answer.best, flat=len(vectors.centres) == answer.best.shape[1])
     best.vlmeta["answer"] = {
         "scales": vectors.scales,
         "centres": vectors.centres.tolist(),

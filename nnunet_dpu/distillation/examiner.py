@@ -108,7 +108,7 @@ class Examiner:
             raise DPUError('The teacher\'s logits are not finite. Check its weights, or set "mixed_precision": false.')
         shape, count = best.heads.shape[:3], len(self._heads)
         packed = np.empty((self._kept, *shape), np.int16)
-        for slab in _slabs(shape, count):
+        for slab in slabs(shape, count):
             part = Best(best.heads[slab], best.scores[slab])
             if earlier is not None:
                 before = unpack(upload(earlier.best[:, slab], self._device).movedim(0, -1), count).dense(count)
@@ -117,9 +117,10 @@ class Examiner:
         return packed
 
 
-def _slabs(shape: Sequence[int], heads: int) -> list[slice]:
+def slabs(shape: Sequence[int], heads: int) -> list[slice]:
+    """Parts of the first axis that are small enough to hold every head."""
     depth = max(SLAB_VALUES // (heads * math.prod(shape[1:])), 1)
-    return [slice(top, top + depth) for top in range(0, shape[0], depth)]
+    return [slice(top, min(top + depth, shape[0])) for top in range(0, shape[0], depth)]
 
 
 class _Blend:
@@ -138,7 +139,7 @@ class _Blend:
         """Take in one window's logits (z, y, x, head)."""
         share = self._bell / self._total[box].add_(self._bell)
         heads, scores = (part[box] for part in self.best)
-        for slab in _slabs(logits.shape[:3], logits.shape[3]):
+        for slab in slabs(logits.shape[:3], logits.shape[3]):
             heads[slab], scores[slab] = Best(heads[slab], scores[slab]).mixed(
                 logits[slab], share[slab], regions=self._regions
             )

@@ -68,7 +68,7 @@ class Passes:
     def ask(self, examiner: Examiner, question: Question, number: int, place: str) -> None:
         """Make one pass over one case."""
         path, read = question
-        earlier = read_answer(path) if number else None
-        if earlier is None or earlier.passes == number:  # Another training may have been quicker.
+        earlier = read_answer(path) if path.exists() else None
+        if (earlier.passes if earlier else 0) == number:  # Another training may have been quicker.
             line = f"The teacher's pass {number + 1}: {place}"
             write_answer(path, examiner.answer(read(), earlier, self.order[number][1], lambda: self.report(line)))

@@ -13,11 +13,10 @@ from nnunet_dpu.evaluation.folders import conventions, score_files
 from nnunet_dpu.evaluation.measurement import Measurement, measure, processor
 from nnunet_dpu.evaluation.statistics import Scores, estimates, means, scan_numbers, summarise, table
 from nnunet_dpu.evaluation.structures import Structures
-from nnunet_dpu.evaluation.verdicts import MIN_CASES, Loss, verdict
+from nnunet_dpu.evaluation.verdicts import Loss, verdict
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.cases import Case
-
-__all__ = ["MIN_CASES", "Comparison", "Contender", "compare", "judge"]
+from nnunet_dpu.runtime.spec import ModelSpec
 
 DICE_TOLERANCE, AGREEMENT_TOLERANCE = 1.0, 5.0
 logger = logging.getLogger(__name__)
@@ -25,10 +24,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Contender:
-    """An exported model and how to run it. `measured` stands in for a run that was made earlier."""
+    """An exported model and how to run it. One that has no file has a spec, and a run that was `measured` earlier."""
 
     name: str
-    file: Path
+    file: Path | ModelSpec
     mirror: bool = False
     sliding_window: bool = False
     measured: Measurement | None = None
@@ -37,6 +36,8 @@ class Contender:
         """Segment `cases` into `folder`."""
         if self.measured is not None:
             return self.measured
+        if not isinstance(self.file, Path):
+            raise TypeError(f"{self.name} has neither a file nor an earlier run.")
         logger.info("Running %s on %d cases.", self.name, len(cases))
         return measure(self.file, cases, folder, mirror=self.mirror, sliding_window=self.sliding_window)
 
@@ -70,7 +71,7 @@ def compare(
         tolerance: The Dice points that a model may lose against the baseline.
         notes: Caveats to show with the verdict.
     """
-    specs = [Segmenter(contender.file).spec for contender in contenders]
+    specs = [Segmenter(each.file).spec if isinstance(each.file, Path) else each.file for each in contenders]
     structures = Structures.from_labels(specs[0].labels)
     for contender, spec in zip(contenders, specs):
         labels = [{"labels": list(Structures.from_labels(side.labels).members.values())} for side in (specs[0], spec)]
@@ -86,7 +87,7 @@ def compare(
             "name": contender.name,
             **{key: spec.about[key] for key in ("parameters", "macs", "precision")},
             "mirrored": contender.mirror and bool(spec.mirror_axes),
-            "file_bytes": contender.file.stat().st_size,
+            "file_bytes": contender.file.stat().st_size if isinstance(contender.file, Path) else None,
             "seconds_per_scan": run.seconds / len(cases),
             "peak_bytes": run.peak_bytes,
             "scores": summarise(scored, names),

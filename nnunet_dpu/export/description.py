@@ -1,5 +1,6 @@
 """Putting a model's plans into the runtime's terms, and refusing what the runtime cannot reproduce."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.preparation import SCHEMES
 from nnunet_dpu.runtime.spec import ModelSpec
-from nnunet_dpu.trained.model import TrainedModel
+from nnunet_dpu.trained.model import Setup, TrainedModel
 
 _READERS: dict[str, Any] = {
     "SimpleITKIO": "itk",
@@ -23,7 +24,18 @@ _READERS: dict[str, Any] = {
 
 def describe(model: TrainedModel, orientation: str | None) -> ModelSpec:
     """The model's spec. `orientation` is that of its training files."""
-    setup = model.setup
+    network: nn.Module = next(iter(model.networks.values()))
+    return replace(
+        describe_setup(model.setup, orientation),
+        stride=np.prod(network.spec.strides, 0).tolist() if isinstance(network, DPUNet) else None,
+        mirror_axes=list(model.mirror_axes),
+        about={"trainer": model.trainer, "configuration": model.setup.configuration_name, "folds": list(model.networks)}
+        | ({"validation": "Dice is leaked, since the teacher trained on the validation cases"} if model.leaked else {}),
+    )
+
+
+def describe_setup(setup: Setup, orientation: str | None = None) -> ModelSpec:
+    """As much of a spec as the plans tell, which is all that preprocessing needs."""
     plans, configuration, labels = setup.plans.plans, setup.configuration.configuration, setup.labels
     _require("image reader", plans["image_reader_writer"], list(_READERS))
     _require("label manager", plans.get("label_manager", "LabelManager"), ["LabelManager"])
@@ -33,7 +45,6 @@ def describe(model: TrainedModel, orientation: str | None) -> ModelSpec:
         _require("normalisation", scheme, list(SCHEMES))
         use_mask = bool(configuration["use_mask_for_norm"][index])
         channels.append({"name": name, "scheme": scheme, "use_mask": use_mask, "intensities": setup.intensities(index)})
-    network: nn.Module = next(iter(model.networks.values()))
     order = labels.regions_class_order if labels.has_regions else range(labels.num_segmentation_heads)
     reorients = plans["image_reader_writer"].endswith("WithReorient")
     return ModelSpec(
@@ -50,10 +61,9 @@ def describe(model: TrainedModel, orientation: str | None) -> ModelSpec:
         image_resampling=_resampling(configuration, "resampling_fn_data", [0, 1, 3]),
         logit_resampling=_resampling(configuration, "resampling_fn_probabilities", [0, 1]),
         patch=configuration["patch_size"],
-        stride=np.prod(network.spec.strides, 0).tolist() if isinstance(network, DPUNet) else None,
-        mirror_axes=list(model.mirror_axes),
-        about={"trainer": model.trainer, "configuration": setup.configuration_name, "folds": list(model.networks)}
-        | ({"validation": "Dice is leaked, since the teacher trained on the validation cases"} if model.leaked else {}),
+        stride=None,
+        mirror_axes=[],
+        about={},
     )
 
 

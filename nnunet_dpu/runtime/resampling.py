@@ -27,7 +27,7 @@ class AxisResize:
     """Resizes one axis from `old` to `new` voxels, with the edge voxels repeated beyond the ends."""
 
     def __init__(self, old: int, new: int, order: int) -> None:
-        self.old, self.new = old, new
+        self.old, self.new, self.order = old, new, order
         order = order if old != new else 0
         position = (old / new * (np.arange(new) + 0.5) - 0.5)[:, None]
         if order == 0:

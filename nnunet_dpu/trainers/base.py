@@ -149,7 +149,7 @@ class DPUTrainer(StudentHooks):
         passes = Passes(
             teacher=teacher, device=self.device, mixed_precision=settings.mixed_precision, report=self._tick
         )
-        answers = teaching.answers_of(self.record["teacher"], Path(self.output_folder_base).parent)
+        answers = self.answers or teaching.answers_of(self.record["teacher"], Path(self.output_folder_base).parent)
         seconds = 60 * settings.teacher_share * expected_minutes(settings, self.student_plan, self.device)
         self.print_to_log_file(
             teaching.store_answers(

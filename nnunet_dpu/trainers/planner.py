@@ -25,6 +25,8 @@ FEATURES_A_MINUTE = {"cpu": 4e8, "cuda": 1e10}
 """Roughly how many of those a core, or a GPU, trains on. It only sizes the plan: the clock runs the schedule."""
 ENOUGH_STEPS = 25_000
 STRIDES_A_PATCH = 5
+SMALL_IMAGE = 64
+"""Structures in an image shorter than this are a few voxels thick, and a strided stem blurs them."""
 FAST_WIDTHS = {8: (16, 32, 48), 32: (24, 48, 64), math.inf: (32, 48, 64)}
 """By the most output channels that they serve."""
 
@@ -113,7 +115,7 @@ def _rate(device: torch.device) -> float:
 
 def _design(settings: Settings, setup: Setup) -> Design:
     design, stages = NETWORKS[settings.network], len(setup.configuration.pool_op_kernel_sizes)
-    strided = design.strided_stem and (stages > 4 or settings.network != "fast")
+    strided = design.strided_stem and (max(setup.configuration.patch_size) >= SMALL_IMAGE or settings.network != "fast")
     strided = (strided if settings.strided_stem is None else settings.strided_stem) and stages > 2
     if settings.network == "fast":
         widths = next(widths for most, widths in FAST_WIDTHS.items() if len(setup.heads) <= most)

@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import cache
+from typing import TypeVar
 
 import torch
 from nnunetv2.utilities.ddp_allgather import AllGatherGrad
 from torch import Tensor, distributed
+
+T = TypeVar("T")
 
 
 def count() -> int:
@@ -17,6 +20,11 @@ def count() -> int:
 def index() -> int:
     """This process's rank."""
     return distributed.get_rank() if count() > 1 else 0
+
+
+def share(items: list[T]) -> list[T]:
+    """This rank's part of some work."""
+    return items[index() :: count()]
 
 
 def total(tensor: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class Settings(pydantic.BaseModel):
     beta: NonNegativeFloat = 1.0
     temperature: PositiveFloat | None = None
     teacher_interval: PositiveInt | None = None
-    teacher_share: PositiveFloat = 0.3
+    teacher_share: NonNegativeFloat = 0.3
     inherit: bool | None = None
 
     epochs: PositiveInt = 100

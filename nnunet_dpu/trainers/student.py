@@ -14,6 +14,7 @@ from torch import nn
 
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.devices import require_device
+from nnunet_dpu.distillation.answers import Answers
 from nnunet_dpu.distillation.methods import METHODS, Method
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.files import read_json, write_json
@@ -35,6 +36,7 @@ class StudentHooks(nnUNetTrainer):
         defaults: The settings that make a named trainer. The plans' `dpu` block overrides them.
         methods: The distillation methods that `method` can name.
         teacher: Set it before training to bypass the search for one.
+        answers: Set it to keep that teacher's answers elsewhere than in the dataset's results folder.
     """
 
     defaults: ClassVar[dict[str, Any]] = {}
@@ -48,14 +50,20 @@ class StudentHooks(nnUNetTrainer):
         plans = {"continue_training": False, **deepcopy(plans)}
         planned = Setup(PlansManager(plans), configuration, dataset_json)
         name = f"{type(self).__name__}__{planned.plans.plans_name}__{configuration}"
-        if stored := results.stored_plan(Path(nnUNet_results, planned.plans.dataset_name, name), planned):
+        stored = None
+        if nnUNet_results.is_set():
+            stored = results.stored_plan(Path(nnUNet_results, planned.plans.dataset_name, name), planned)
+        if stored:
             for key in REMOVED.keys() & stored.get("dpu", {}):  # The stored plan holds what they led to.
                 planned.configuration.configuration.get("dpu", {}).pop(key, None)
         self.settings, plan = self.plan(planned, device)
         plan = Plan.from_entries(stored, self.settings) if stored else plan
+        shrunk = plan.patch != list(planned.configuration.patch_size)
         # The predictor rebuilds the network from the results' plans, whatever later releases take as defaults.
         plans["configurations"][configuration] |= plan.entries() | {
-            "dpu_planned_patch": planned.configuration.patch_size
+            "dpu_planned_patch": planned.configuration.patch_size,
+            # A patch that is cut down lacks most classes, and Dice says nothing against a class that is absent.
+            "batch_dice": (stored or {}).get("batch_dice", planned.configuration.batch_dice or shrunk),
         }
         self.student_plan = plan
         super().__init__(plans, configuration, fold, dataset_json, device)
@@ -65,6 +73,7 @@ class StudentHooks(nnUNetTrainer):
         subclassing.publish(self, self.settings)
         self.record: dict[str, Any] = {"version": FORMAT_VERSION, "teacher": None, "leaked": False, "terms": []}
         self.teacher: TrainedModel | None = None
+        self.answers: Answers | None = None
         self._best_ema: float | None = None
         self._resumed: dict[str, Any] | None = None
 

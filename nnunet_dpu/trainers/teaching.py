@@ -1,8 +1,9 @@
 """A teacher's part in one training: finding it, storing its answers, and the terms that it adds to the loss."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,13 +38,13 @@ def store_answers(
 ) -> str:
     """Have the teacher answer `cases` within `seconds`, each rank its share. Returns a line for the log.
 
-    With `every_case`, only further folds and mirrorings are limited. A `resumed` training keeps what it had.
+    With `every_case`, only further folds and mirrorings are limited. With no time, or if `resumed`, what is stored
+    is enough.
     """
     paths = [answers.path(cases.file(name)) for name in cases.names]
-    readers: list[Callable[[], np.ndarray]] = [lambda name=name: cases.read(name) for name in cases.names]  # type: ignore[misc]
-    order = np.random.default_rng(0).permutation(len(paths))[ranks.index() :: ranks.count()]
-    questions = [(paths[index], readers[index]) for index in order]
-    if not ranks.agreed(resumed and any(path.exists() for path in paths)):
+    order = ranks.share(np.random.default_rng(0).permutation(len(paths)).tolist())
+    questions = [(paths[index], partial(cases.read, cases.names[index])) for index in order]
+    if not ranks.agreed((resumed or not seconds) and any(path.exists() for path in paths)):
         passes.first(questions, math.inf if every_case else seconds)
         passes.further(questions, seconds / 2)
     ranks.wait()

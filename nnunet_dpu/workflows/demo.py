@@ -16,6 +16,7 @@ from tqdm import tqdm
 from nnunet_dpu.datasets.phantom import write_phantom
 from nnunet_dpu.devices import keep_freed_memory
 from nnunet_dpu.errors import DPUError
+from nnunet_dpu.export.description import describe_setup
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.batch import segment_cases
@@ -23,8 +24,8 @@ from nnunet_dpu.runtime.cases import find_cases
 from nnunet_dpu.trained.location import FINAL
 from nnunet_dpu.trained.model import Setup
 from nnunet_dpu.workflows.distill import Job, run_job
+from nnunet_dpu.workflows.distill.preprocessing import PreprocessedCases
 from nnunet_dpu.workflows.environment import variables
-from nnunet_dpu.workflows.preprocessing import PreprocessedCases
 
 DATASET_ID, DATASET = 999, "Dataset999_Phantom"
 TEACHER_STEPS = 500
@@ -71,7 +72,8 @@ def _train_teacher(raw: Path, preprocessed: Path) -> None:
     write_json(preprocessed / DATASET / "nnUNetPlans.json", plans)
     dataset, cases = read_json(raw / "dataset.json"), find_cases(raw / "imagesTr", 1)
     labels = {case.name: raw / "labelsTr" / f"{case.name}{case.ending}" for case in cases}
-    PreprocessedCases(preprocessed, Setup(PlansManager(plans), "2d", dataset)).add_labelled(cases, labels, raw)
+    setup = Setup(PlansManager(plans), "2d", dataset)
+    PreprocessedCases(preprocessed, setup, describe_setup(setup)).add_labelled(cases, labels)
     # With these, `nnUNetv2_train` can go on in the demo's folders.
     shutil.copytree(raw / "labelsTr", preprocessed / DATASET / "gt_segmentations", dirs_exist_ok=True)
     keep_freed_memory()

@@ -26,9 +26,12 @@ from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.batch import mask_path, segment_cases
 from nnunet_dpu.runtime.cases import Case, find_cases
 from nnunet_dpu.trained.dataset import RawDataset, Split, teaching_folds
+from nnunet_dpu.trained.folds import open_teacher
 from nnunet_dpu.trained.location import locate
 from nnunet_dpu.trained.model import Setup, TrainedModel
+from nnunet_dpu.trained.schema import read_dataset_json
 from nnunet_dpu.trainers.base import DPUTrainer
+from nnunet_dpu.trainers.teaching import answers_of
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
 from nnunet_dpu.workflows.environment import variables
 from nnunet_dpu.workflows.training import train
@@ -64,14 +67,14 @@ class Trial:
         if self.configuration not in plans["configurations"]:
             raise DPUError(f"{self.dataset} has no {self.configuration}. It has: {', '.join(plans['configurations'])}.")
         plans["configurations"][self.configuration]["dpu"] = self.settings
-        setup = Setup(PlansManager(plans), self.configuration, read_json(preprocessed / "dataset.json"))
+        setup = Setup(PlansManager(plans), self.configuration, read_dataset_json(preprocessed / "dataset.json"))
         raw = RawDataset.open(Path(nnUNet_raw, self.dataset), setup)
         split, teacher = raw.split("0"), None
         if missing := set(raw.splits[0]["val"]) - set(split.labels):
             raise DPUError(f"{raw.folder} lacks the scan or the labels of the validation case {min(missing)}.")
         if self.teacher:
             location, leaked = teaching_folds(locate(self.teacher), "0", raw.splits)
-            teacher = TrainedModel.load(location).marked(leaked)
+            teacher = open_teacher(location, leaked=leaked)
         cases = find_cases(raw.folder / "imagesTs", len(setup.channels)) if self.test else []
         test = Split([], cases, files_for([c.name for c in cases], raw.folder / "labelsTs", "labels") if cases else {})
         asked = {
@@ -98,8 +101,11 @@ class Trial:
         self, folder: Path, plans: dict[str, Any], setup: Setup, teacher: TrainedModel | None, split: Split, test: Split
     ) -> dict[str, Any]:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        shared = os.environ.get("nnUNet_results")  # noqa: SIM112 (trials share a teacher's answers there)
         with variables(nnUNet_results=folder), contextlib.redirect_stdout(None):  # The trainer's log file has it all.
             trainer = self.trainer(plans, self.configuration, 0, setup.dataset, device)
+            if teacher and shared:
+                trainer.answers = answers_of(teacher.digest(), Path(shared, self.dataset))
             model = train(trainer, teacher)
         spec = export_model(model, folder / "model.onnx", split, precision="fp32")
         result = {

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from nnunet_dpu.errors import DPUError
+from nnunet_dpu.evaluation.verdicts import MIN_CASES
 from nnunet_dpu.runtime.cases import Case, find_cases
 from nnunet_dpu.trained.dataset import RawDataset, Split, case_digest, takes_pictures, teaching_folds
 from nnunet_dpu.trained.location import Location
 from nnunet_dpu.trained.model import Setup
 
 MAX_UNLABELLED_HELD_OUT = 20
+SCANS_FOR_A_VERDICT = 3 * MIN_CASES
+"""With fewer, holding out enough for a verdict would cost the student too much of its data."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ def gather(
                 "There is nothing to learn from. Name a folder of two scans or more with --images, or a labelled "
                 f"dataset with --dataset (nnUNet_raw has no {setup.plans.dataset_name})."
             )
-        held = min(-(-len(unlabelled) // 7), MAX_UNLABELLED_HELD_OUT)
+        fewest = MIN_CASES if len(unlabelled) >= SCANS_FOR_A_VERDICT else 1
+        held = min(max(len(unlabelled) // 7, fewest), MAX_UNLABELLED_HELD_OUT)
         return Sources(Split(unlabelled[held:], unlabelled[:held]), setup.dataset, teacher.usual_folds())
     if len(dataset.cases) < 2:
         raise DPUError(f"{dataset.folder} has {len(dataset.cases)} labelled cases. Expected two or more.")

@@ -1,0 +1,114 @@
+"""The teacher's stage: it answers the cases, and its answers become labels and masks where there are none."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nnunet_dpu.distillation.answers import Answer, Answers, read_answer
+from nnunet_dpu.distillation.examiner import slabs
+from nnunet_dpu.distillation.passes import Passes, Question
+from nnunet_dpu.evaluation.measurement import Measurement
+from nnunet_dpu.files import atomic
+from nnunet_dpu.losses.answers import unpack
+from nnunet_dpu.runtime.batch import mask_path
+from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.resampling import Resize
+from nnunet_dpu.runtime.restoration import restore
+from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.workflows.distill.folder import Progress
+from nnunet_dpu.workflows.distill.job import Inputs
+from nnunet_dpu.workflows.distill.preprocessing import PreprocessedCases, prepared_frames
+
+
+class Answering:
+    """The teacher, the preprocessed cases and the stored answers of one job."""
+
+    def __init__(self, inputs: Inputs, stored: PreprocessedCases, answers: Answers) -> None:
+        self._spec, self._labels, self.stored, self.answers = inputs.spec, inputs.split.labels, stored, answers
+        self._progress = Progress()
+        self.passes = Passes(
+            teacher=inputs.teacher,
+            device=inputs.device,
+            mixed_precision=inputs.settings.mixed_precision,
+            report=self._progress,
+        )
+
+    def frames(self, case: Case) -> dict[str, int]:
+        """Preprocess a case if need be."""
+        return self.stored.add(case, self._labels.get(case.name))
+
+    def is_answered(self, case: Case) -> bool:
+        """Whether it is stored, with an answer to every frame."""
+        is_stored = self.stored.stored(case, self._labels.get(case.name)) is not None
+        return is_stored and all(path.exists() for path, _ in self._questions(case))
+
+    def answer(self, cases: Sequence[Case], essential: int, seconds: float, further_seconds: float) -> None:
+        """Answer the first `essential` cases, and more while they fit into `seconds`. Then add folds and mirrorings."""
+        started, asked, examiner = time.monotonic(), 0, self.passes.examiner()
+        for index, case in enumerate(cases):
+            if not self.is_answered(case):
+                if index >= essential and (time.monotonic() - started) * (asked + 1) > seconds * max(asked, 1):
+                    break
+                asked += 1
+                for question in self._questions(case):
+                    self.passes.ask(examiner, question, 0, f"case {index + 1} of {len(cases)}")
+        del examiner
+        answered = [question for case in cases if self.is_answered(case) for question in self._questions(case)]
+        self.passes.further(answered, further_seconds)
+
+    def label(self, cases: Sequence[Case]) -> None:
+        """Give the teacher's prediction to the answered cases that have no labels."""
+        for index, case in enumerate(cases):
+            if case.name not in self._labels and self.is_answered(case):
+                self._progress(f"Labelling case {index + 1} of {len(cases)}")
+                for name in self.frames(case):
+                    best = unpack(torch.from_numpy(self._answer(name).best[:]), len(self._spec.head_labels))
+                    heads = (
+                        torch.where(best.scores > 0, best.heads + 1, 0).amax(0) if self._spec.regions else best.heads[0]
+                    )
+                    self.stored.save_labels(name, np.array([0] * self._spec.regions + self._spec.head_labels)[heads])
+
+    def masks(self, cases: Sequence[Case], folder: Path) -> Measurement:
+        """Write the answers as masks on the scans' own grids. The seconds are those that the answers took."""
+        seconds = 0.0
+        for index, case in enumerate(cases):
+            self._progress(f"Writing the teacher's mask {index + 1} of {len(cases)}")
+            scan, names = case.open()[0], {number: name for name, number in self.frames(case).items()}
+            mask = np.zeros((scan.frames, *scan.grid.shape), np.min_scalar_type(max(self._spec.head_labels)))
+            for number, prepared in prepared_frames(case, self._spec):
+                seconds += (answer := self._answer(names[number])).seconds
+                _restore(answer, prepared.back, self._spec, prepared.turn(mask[number])[prepared.crop])
+            mask_path(case, folder).parent.mkdir(parents=True, exist_ok=True)
+            with atomic(mask_path(case, folder)) as file:
+                scan.save(mask, file)
+        return Measurement({case.name: mask_path(case, folder) for case in cases}, seconds, None)
+
+    def fewest_passes(self, cases: Sequence[Case]) -> int:
+        """Behind the answers to these cases."""
+        return min((self._answer(name).passes for case in cases for name in self.frames(case)), default=0)
+
+    def _questions(self, case: Case) -> Iterator[Question]:
+        for name in self.frames(case):
+            yield self.answers.path(self.stored.image(name)), partial(self.stored.read, name)
+
+    def _answer(self, name: str) -> Answer:
+        return read_answer(self.answers.path(self.stored.image(name)))
+
+
+def _restore(answer: Answer, back: Resize, spec: ModelSpec, mask: np.ndarray) -> None:
+    """Slab by slab, and with only the classes that win somewhere in the slab."""
+    for slab in slabs(mask.shape, len(spec.head_labels)):
+        best = unpack(
+            torch.from_numpy(answer.best[:, back.axes[0].sources(slab)]).movedim(0, -1), len(spec.head_labels)
+        )
+        winning = best.heads[best.scores > 0] if spec.regions else best.heads[..., 0]
+        heads = sorted({0, *winning.flatten().bincount().nonzero().flatten().tolist()})
+        logits = best.dense(len(spec.head_labels))[..., heads].movedim(-1, 0)
+        tile = (slab, *(slice(0, size) for size in mask.shape[1:]))
+        logits = logits[:, :, *(axis.sources(part) for axis, part in zip(back.axes[1:], tile[1:]))].contiguous().numpy()
+        restore(logits, tile, back, replace(spec, head_labels=[spec.head_labels[head] for head in heads]), mask, None)
