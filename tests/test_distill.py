@@ -98,7 +98,11 @@ def test_a_budget_is_kept_with_the_shipped_defaults_and_a_larger_one_goes_on(
     workspace, tmp_path, monkeypatch, capsys, until_export
 ):
     space = workspace()
-    command = [space.train("DPUFast", width=8, epochs=1, iterations_per_epoch=150, learning_rate=0.02).output_folder]
+    command = [
+        space.train(
+            "DPU", width=8, strided_stem=False, epochs=1, iterations_per_epoch=150, learning_rate=0.02
+        ).output_folder
+    ]
     command += ["--images", space.raw / "imagesTr", "-o", tmp_path / "m.onnx", "--budget"]
     assert cli("distill", *command, "2s") == 1
     assert "--budget 1m or more" in capsys.readouterr().err

@@ -12,6 +12,8 @@ from nnunet_dpu.losses.reference import Reference
 
 RECALLED: tuple[type[Method], ...] = (KD, MSKD, MAVKD)
 """These very classes: a subclass has a `forward` of its own, which needs a live teacher."""
+EVERY = 5
+"""Neighbours get much the same answer, so a fifth of the voxels serve. An odd step meets every voxel of a cell."""
 
 
 class Recall(nn.Module):
@@ -43,7 +45,8 @@ class Recall(nn.Module):
     def forward(self, answer: Scales, references: Sequence[Reference], weights: Sequence[float]) -> dict[str, Tensor]:
         scales = zip(weights if self._every_scale else [1.0], answer.logits, references)
         kd = [
-            weight * losses.answer_loss(logits, each, temperature=self.temperature) for weight, logits, each in scales
+            weight * losses.answer_loss(logits, each, temperature=self.temperature, every=EVERY)
+            for weight, logits, each in scales
         ]
         terms = {"kd": self.alpha * torch.stack(kd).sum()}
         if self._pairs and (vectors := references[0].vectors) is not None:

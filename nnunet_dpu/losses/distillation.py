@@ -19,18 +19,20 @@ def kd_loss(student: Tensor, teacher: Tensor, *, temperature: float, regions: bo
     return (log_teacher.exp() * (log_teacher - log_student)).sum() * (temperature**2 / student[:, 0].numel())
 
 
-def answer_loss(student: Tensor, reference: Reference, *, temperature: float = 1.0) -> Tensor:
+def answer_loss(student: Tensor, reference: Reference, *, temperature: float = 1.0, every: int = 1) -> Tensor:
     """KL(teacher ‖ student) plus 1 - Dice between their probabilities, on the voxels that the teacher has answered.
 
     The Dice has a squared denominator, so that it too is best where the two agree. It pools the batch, and leaves out
     the background and whatever the teacher does not see there. Without it, a term that is averaged over voxels drowns
-    small structures early in a training.
+    small structures early in a training. Only `every` so many voxels count.
     """
     if reference.answers is None:
         raise ValueError("This batch carries no answers.")
-    packed, count = reference.answers.flatten(2), len(reference.heads)
-    weights = (packed[:, :1] >= 0) * (1.0 if reference.weights is None else reference.weights.flatten(1)[:, None])
-    best, logits = unpack(packed.clamp_min(0), count), precise(student).flatten(2)
+    packed, count = reference.answers.flatten(2)[..., ::every].contiguous(), len(reference.heads)
+    weights = (packed[:, :1] >= 0) * (
+        1.0 if reference.weights is None else reference.weights.flatten(1)[:, None, ::every]
+    )
+    best, logits = unpack(packed.clamp_min(0), count), precise(student.flatten(2)[..., ::every])
     if temperature != 1:
         best, logits = best._replace(scores=best.scores / temperature), logits / temperature
     if reference.heads.regions:
