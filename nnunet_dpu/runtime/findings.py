@@ -10,7 +10,7 @@ import numpy as np
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.grid import Grid
-from nnunet_dpu.runtime.preparation import _spacing, model_turn
+from nnunet_dpu.runtime.preparation import model_turn, turned_spacing
 from nnunet_dpu.runtime.spec import ModelSpec, TrainingRange
 
 FAR = 2.0
@@ -44,7 +44,7 @@ def geometry(grid: Grid, spec: ModelSpec) -> np.ndarray:
     """Spacing and extent, as (2, 3) in the network's axes and the plans' unit. NaN along an axis of one voxel."""
     turn = model_turn(grid, spec)
     shape = np.array(grid.shape)[list(turn.order)]
-    spacing = np.array(_spacing(grid, turn, spec))
+    spacing = np.array(turned_spacing(grid, turn, spec))
     return np.where(shape > 1, [spacing, spacing * shape], np.nan)
 
 

@@ -54,7 +54,7 @@ def prepare(voxels: np.ndarray, grid: Grid, spec: ModelSpec, name: object = "The
     inside = (voxels != 0).any(0)
     crop = bounding_box(inside)
     mask = _filled(inside[crop]) if any(channel["use_mask"] for channel in spec.channels) else None
-    shape, spacing = inside[crop].shape, _spacing(grid, turn, spec)
+    shape, spacing = inside[crop].shape, turned_spacing(grid, turn, spec)
     del inside
     target = [spacing[0], *spec.spacing][-3:]
     if len(spec.patch) == 3:  # A lone slice stays one, whatever thickness its header claims.
@@ -116,7 +116,8 @@ def plans_spacing(grid: Grid, spec: ModelSpec) -> list[float]:
     return [step / unit for step in spacing]
 
 
-def _spacing(grid: Grid, turn: Turn, spec: ModelSpec) -> list[float]:
+def turned_spacing(grid: Grid, turn: Turn, spec: ModelSpec) -> list[float]:
+    """`plans_spacing`, along the network's axes."""
     if spec.reader == "pixels":
         return [999.0, 1.0, 1.0]
     if grid.spacing is None and spec.native_spacing[1:] != [1, 1]:

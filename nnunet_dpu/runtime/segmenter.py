@@ -14,7 +14,7 @@ import numpy as np
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.cases import find_cases
-from nnunet_dpu.runtime.channels import read_channels
+from nnunet_dpu.runtime.channels import as_model_takes, read_channels
 from nnunet_dpu.runtime.engine import Engine, usable_cores
 from nnunet_dpu.runtime.findings import Finding, geometry_findings, intensity_findings, mask_findings
 from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
@@ -93,7 +93,7 @@ class Segmenter:
         if others:
             raise DPUError(f"{path} holds {len(others) + 1} cases. Name one, or use `nnunet-dpu predict`.")
         with case.named_errors():
-            scans = case.open()
+            scans = as_model_takes(case.open(), self.spec)
             if output is not None:
                 case.check_output(Path(output))
             mask = self.segment_scans(scans, name=case.name).mask
@@ -128,6 +128,7 @@ class Segmenter:
         watch: Stopwatch | None = None,
     ) -> Result:
         """The pipeline, for the files of one case. Unless `alone`, other threads are taken to keep the cores busy."""
+        scans = as_model_takes(scans, self.spec)
         spec, grid, watch = self.spec, scans[0].grid, watch or Stopwatch()
         findings = geometry_findings(grid, spec)
         large = math.prod(grid.shape) * scans[0].frames > LARGE_SCAN or math.prod(spec.patch) > LARGE_PATCH

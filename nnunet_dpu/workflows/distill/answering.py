@@ -17,6 +17,7 @@ from nnunet_dpu.files import atomic
 from nnunet_dpu.losses.answers import unpack
 from nnunet_dpu.runtime.batch import mask_path
 from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.channels import as_model_takes
 from nnunet_dpu.runtime.resampling import Resize
 from nnunet_dpu.runtime.restoration import restore
 from nnunet_dpu.runtime.spec import ModelSpec
@@ -78,7 +79,10 @@ class Answering:
         seconds = 0.0
         for index, case in enumerate(cases):
             self._progress(f"Writing the teacher's mask {index + 1} of {len(cases)}")
-            scan, names = case.open()[0], {number: name for name, number in self.frames(case).items()}
+            scan, names = (
+                as_model_takes(case.open(), self._spec)[0],
+                {number: name for name, number in self.frames(case).items()},
+            )
             mask = np.zeros((scan.frames, *scan.grid.shape), np.min_scalar_type(max(self._spec.head_labels)))
             for number, prepared in prepared_frames(case, self._spec):
                 seconds += (answer := self._answer(names[number])).seconds

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from nnunet_dpu.architectures.dpunet import DPUNet
+from nnunet_dpu.runtime.channels import as_model_takes
 from nnunet_dpu.runtime.findings import geometry
 from nnunet_dpu.trainers import ranks
 from nnunet_dpu.trainers.planner import expected_minutes
@@ -23,7 +24,7 @@ def measure_budget(inputs: Inputs, answering: Answering, seconds: float, started
     windows, voxels = [], []
     for case in [*split.validation[: SIZED_CASES // 2], *split.training][:SIZED_CASES]:
         with case.named_errors():
-            scan = case.open()[0]
+            scan = as_model_takes(case.open(), spec)[0]
             spacing, extent = geometry(scan.grid, spec)
         shape = (
             np.nan_to_num(extent / [spacing[0], *spec.spacing][-3:], nan=1).round().clip(1, 2048).astype(int).tolist()
