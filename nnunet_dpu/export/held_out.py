@@ -75,7 +75,7 @@ class HeldOut:
         return steps, masks
 
     def _without_islands(self, masks: Masks, steps: Sequence[Sequence[int]]) -> Masks:
-        folder, changed = Path(tempfile.mkdtemp(dir=self._scratch)), {}
+        folder, changed = Path(tempfile.mkdtemp(dir=self._scratch)), dict[str, Path]()
         for name, file in masks.files.items() if steps else ():
             before = read_labels(file)[0]
             after = before.copy()
@@ -112,9 +112,9 @@ def judge_int8(fp32: Scores, int8: Scores, names: Sequence[str]) -> tuple[bool, 
     *structures, mean = means(loss)
     losses = [
         (mean, INT8_MEAN, "in the mean"),
-        (max(structures), INT8_STRUCTURE, f"on {names[np.argmax(structures)]}"),
+        (max(structures), INT8_STRUCTURE, f"on {names[int(np.argmax(structures))]}"),
         (np.nanmax(means(loss.T)[:-1]), INT8_CASE, "in one case"),
-        (np.nanmax(loss), INT8_STRUCTURE_IN_CASE, f"on {names[np.nanargmax(loss) % len(names)]} in one case"),
+        (np.nanmax(loss), INT8_STRUCTURE_IN_CASE, f"on {names[int(np.nanargmax(loss)) % len(names)]} in one case"),
     ]
     for lost, limit, where in losses:
         if lost > limit:

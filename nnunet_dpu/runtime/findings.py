@@ -174,13 +174,13 @@ def voxel_volume(grid: Grid, spec: ModelSpec) -> float:
 
 def mask_findings(mask: np.ndarray, grid: Grid, spec: ModelSpec) -> list[Finding]:
     """Whether a mask (frame, z, y, x) is empty or nearly so, unless training cases were too."""
-    if spec.trained_on is None or (least := (spec.trained_on["foreground"] or [None])[0]) == 0:
+    if spec.trained_on is None or ((known := spec.trained_on["foreground"]) and known[0] == 0):
         return []
     volume = np.count_nonzero(mask) / len(mask) * voxel_volume(grid, spec)
     question = "Is it the body part and modality that the model was trained on?"
     if not volume:
         return [Finding("empty", math.inf, f"Its mask is empty. {question}")]
-    if least is not None and volume < NEARLY_EMPTY * least:
+    if known and volume < NEARLY_EMPTY * (least := known[0]):
         message = f"Its mask is nearly empty: {volume / least:.1%} of the smallest in training. {question}"
         return [Finding("empty", least / volume, message)]
     return []
