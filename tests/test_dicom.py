@@ -397,3 +397,34 @@ def test_nothing_connects_and_headers_are_read_once(model, scan, tmp_path):
     calls = trace.read_text()
     assert calls.count(str(files[0])) == 2  # For its header, and for its pixels.
     assert not [word for word in ("connect(", "sendto(", "listen(", "/SimpleITK/") if word in calls]
+
+
+def test_padding_is_background_where_inversion_leaves_no_value_near_zero(scan):
+    outside = STACK < 30
+    stored = np.where(outside, 2**16 - 1, 255 - STACK.astype(int)).astype(np.uint16)
+    write(scan, series(stored, PhotometricInterpretation="MONOCHROME1", PixelPaddingValue=2**16 - 1))
+    voxels = find_cases(scan, 1)[0].open()[0].load()[:, 0]
+    np.testing.assert_array_equal(voxels - voxels.min(), STACK.clip(30) - 30)
+
+
+@pytest.mark.parametrize("build", [series, a_series_a_slice])
+def test_a_frame_of_reference_a_file(scan, build):
+    write(scan, [changed([tags], FrameOfReferenceUID=uid.generate_uid())[0] for tags in build(CINE)])
+    assert_read(scan, scan=CINE)
+
+
+def test_a_private_class_of_image(scan):
+    write(scan, series(STACK, SOPClassUID="2.25.7"))
+    assert_read(scan, scan=STACK)
+
+
+def test_a_series_a_slice_beside_a_whole_stack(scan):
+    write(scan, [*series(STACK), *a_series_a_slice(CINE, name="abcdef".__getitem__)])
+    assert_read(scan, scan_series1=STACK, scan_series2=CINE)
+
+
+@pytest.mark.parametrize("difference", [{"EchoTime": 1.3}, {"ImagePositionPatient": [10, 20, 46.05]}])
+def test_a_slice_taken_again_may_differ_a_little(scan, difference):
+    slices = series(STACK, EchoTime=1.2, SliceThickness=8)
+    write(scan, [*slices, *changed(slices[2:3], InstanceNumber=50, **difference)])
+    assert_read(scan, scan=STACK)

@@ -24,7 +24,10 @@ _PHASE = {"P", "PHASE", "PHASE MAP", "I", "IMAGINARY"}
 
 @dataclass(frozen=True, order=True)
 class Series:
-    """A series. `exam` is equal for those that share a patient, a study and a coordinate system."""
+    """A series. `exam` is equal for those that share a patient and a study.
+
+    The frame of reference does not count, since anonymisers may give each file its own.
+    """
 
     number: int
     uid: str
@@ -78,7 +81,7 @@ def read_header(path: Path) -> list[Slice | Unused]:
         kind = tags.file_meta.get("MediaStorageSOPClassUID") or tags.SOPClassUID
         if kind == pydicom.uid.MediaStorageDirectoryStorage:
             return []
-        if "Image" not in kind.name:
+        if "Image" not in kind.name and not (kind.is_private and "Rows" in tags and "ImagePositionPatient" in tags):
             if not tags:
                 raise ValueError("it ends before its first tag")
             return [Unused(path, None, f"not a scan, but {kind.name.removesuffix(' Storage')}")]
@@ -111,7 +114,7 @@ def _items(groups: Dataset) -> list[Dataset]:
 
 
 def _read_slice(path: Path, index: int, get: FrameTags, kind: str) -> Slice | Unused:
-    exam = tuple(str(get(key)) for key in ("PatientID", "StudyInstanceUID", "FrameOfReferenceUID"))
+    exam = tuple(str(get(key)) for key in ("PatientID", "StudyInstanceUID"))
     description = str(get("SeriesDescription") or "")
     series = _series(int(get("SeriesNumber") or 0), str(get("SeriesInstanceUID")), exam, description)
     words = [*_values(get("FrameType", "ImageType")), *_values(get("ComplexImageComponent"))]

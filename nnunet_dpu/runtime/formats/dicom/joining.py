@@ -26,7 +26,7 @@ class Stack(NamedTuple):
 
 
 def stacks_of(slices: Sequence[Slice], left_out: LeftOut) -> list[Stack]:
-    """Stacks never mix patients, studies or coordinate systems."""
+    """Stacks never mix patients or studies."""
     return [stack for exam in grouped(slices, lambda one: one.series.exam) for stack in _of_exam(exam, left_out)]
 
 
@@ -85,9 +85,12 @@ def _across_series(stacks: list[Stack], left_out: LeftOut, depth: int = 0) -> li
 def _joined(stacks: list[Stack], left_out: LeftOut) -> Iterator[Stack]:
     if len(stacks) > 2 and _are_parts(stacks):
         yield _union(stacks)
+    elif len(flat := _flat(stacks)) > 2 and _are_parts(flat) and even_step([stack.first for stack in flat]):
+        yield _union(flat)
+        yield from _joined([stack for stack in stacks if stack not in flat], left_out)
     else:
         for alike in grouped(stacks, lambda stack: re.sub(r"\d", "", stack.first.series.description)):
-            flat = [stack for stack in alike if len(by_position(stack.slices)) == 1]
+            flat = _flat(alike)
             if len(alike) > 1 and _are_parts(alike):
                 yield _union(alike)
             elif flat and len(by_position(_union(flat).slices)) > 1:
@@ -95,6 +98,10 @@ def _joined(stacks: list[Stack], left_out: LeftOut) -> Iterator[Stack]:
                 yield from (stack for stack in alike if not any(stack is other for other in flat))
             else:
                 yield from alike
+
+
+def _flat(stacks: list[Stack]) -> list[Stack]:
+    return [stack for stack in stacks if len(by_position(stack.slices)) == 1]
 
 
 def _are_parts(stacks: list[Stack]) -> bool:

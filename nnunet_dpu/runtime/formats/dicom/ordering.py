@@ -15,7 +15,7 @@ from nnunet_dpu.runtime.formats.dicom.pixels import read_pixels
 T = TypeVar("T")
 REPEATED = "a duplicate, or a slice that was taken again"
 SAME_POSITION = 0.01
-"""Millimetres."""
+"""Millimetres, or slice thicknesses if those are more."""
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -35,7 +35,8 @@ def by_position(slices: Sequence[Slice]) -> list[list[Slice]]:
     """The images at each position along the normal."""
     along = depths(slices)
     order = np.argsort(along, kind="stable")
-    parts = np.split(order, np.flatnonzero(np.diff(along[order]) > SAME_POSITION) + 1)
+    apart = np.diff(along[order]) > SAME_POSITION * max(1, slices[0].thickness)
+    parts = np.split(order, np.flatnonzero(apart) + 1)
     return [[slices[index] for index in part] for part in parts]
 
 

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.formats.dicom.headers import Series, Slice, Unused, read_header
 from nnunet_dpu.runtime.formats.dicom.joining import Stack, stacks_of
-from nnunet_dpu.runtime.formats.dicom.ordering import REPEATED, arrange, grouped, layers
+from nnunet_dpu.runtime.formats.dicom.ordering import REPEATED, arrange, by_position, grouped, layers
 from nnunet_dpu.runtime.formats.dicom.volume import Volume
 from nnunet_dpu.runtime.listing import LeftOut
 
@@ -56,7 +57,10 @@ def _read(file: Path) -> Sequence[Slice | Unused]:
 
 def _contrasts(stack: Stack) -> list[Stack]:
     """One stack for each echo, or other kind of image, taken at the same positions."""
-    parts = layers(stack.slices, lambda one: one.contrast) or grouped(stack.slices, lambda one: one.contrast)
+    if (parts := layers(stack.slices, lambda one: one.contrast)) is None:
+        # If most positions have one echo time, a second is that of a slice that was taken again.
+        echoes = median(len({one.contrast[0] for one in images}) for images in by_position(stack.slices))
+        parts = grouped(stack.slices, lambda one: one.contrast if echoes > 1 else one.contrast[1:])
     return [Stack(stack.folder, part) for part in parts]
 
 

@@ -67,8 +67,14 @@ class Volume:
         for place, values in zip(order, read_pixels((self.files[file], frame) for file, frame in sources[order])):
             voxels[place] = values
         if np.isnan(voxels.min()):
-            np.copyto(voxels, np.fmin.reduce(voxels, None, initial=0), where=np.isnan(voxels))
+            np.copyto(voxels, _background(voxels), where=np.isnan(voxels))
         return voxels.reshape(len(self.sources), 1, -1, *self.size)
+
+
+def _background(voxels: np.ndarray) -> float:
+    """For padding: 0 if the other values start just above it, and otherwise the lowest of them."""
+    low, high = np.fmin.reduce(voxels, None), np.fmax.reduce(voxels, None)
+    return float(low) if low < 0 or low > high / 5 else 0.0
 
 
 def _affine(stack: Sequence[Slice]) -> np.ndarray:
