@@ -413,6 +413,11 @@ def test_a_frame_of_reference_a_file(scan, build):
     assert_read(scan, scan=CINE)
 
 
+def test_a_study_a_file(scan):
+    write(scan, [changed([tags], StudyInstanceUID=uid.generate_uid())[0] for tags in series(CINE)])
+    assert_read(scan, scan=CINE)
+
+
 def test_a_private_class_of_image(scan):
     write(scan, series(STACK, SOPClassUID="2.25.7"))
     assert_read(scan, scan=STACK)

@@ -25,7 +25,7 @@ class Found(NamedTuple):
 
 def find_series(files: Sequence[Path], root: Path, left_out: LeftOut) -> list[Found]:
     """The cases among DICOM files at or below `root`. Whatever goes into none of them is added to `left_out`."""
-    images = [one for file in files for one in _read(file)]
+    images = _with_one_study([one for file in files for one in _read(file)])
     faults: dict[tuple[Path, Series | None], Unused] = {}
     for one in images:
         if isinstance(one, Unused) and one.fails:
@@ -53,6 +53,16 @@ def _read(file: Path) -> Sequence[Slice | Unused]:
         return read_header(file)
     except (DPUError, OSError) as error:
         return [Unused(file, None, str(error), fails=True)]
+
+
+def _with_one_study(images: Sequence[Slice | Unused]) -> list[Slice | Unused]:
+    """Where an anonymiser gave each slice of a series a study of its own, all get the first's."""
+    mended: list[Slice | Unused] = [one for one in images if isinstance(one, Unused)]
+    slices = (one for one in images if isinstance(one, Slice))
+    for group in grouped(slices, lambda one: (one.path.parent, one.series.number, one.series.uid, one.series.exam[0])):
+        scattered = len({one.series for one in group}) == len(group) and len({one.position for one in group}) > 1
+        mended += [one._replace(series=group[0].series) for one in group] if scattered else group
+    return mended
 
 
 def _contrasts(stack: Stack) -> list[Stack]:
