@@ -1,10 +1,10 @@
-"""`nnunet-dpu distill` on ACDC: without labels, with few, and on ten times the cases."""
+"""`nnunet-dpu distill` without labels, with few, and on ten times the cases."""
 
 import shutil
 from pathlib import Path
 from typing import Any
 
-from measuring import ACDC, TEACHER, dice, process, run_chosen, trained
+from measuring import ACDC, HEAD_NECK, TEACHER, dice, process, run_chosen, trained
 
 from nnunet_dpu.files import read_json, write_json
 
@@ -54,10 +54,11 @@ def distill(work: Path, *options: object, teacher: Path = TEACHER, **settings: o
     )
 
 
-def scored(work: Path, *options: object, **settings: Any) -> dict[str, Any]:
+def scored(work: Path, *options: object, test: Path = ACDC, **settings: Any) -> dict[str, Any]:
     run = distill(work, *options, **settings)
-    process("nnunet-dpu", "predict", "-m", work / "model.onnx", "-i", ACDC / "imagesTs", "-o", work / "masks")
-    return run | {"test_dice": dice(ACDC / "labelsTs", work / "masks")}
+    process("nnunet-dpu", "predict", "-m", work / "model.onnx", "-i", test / "imagesTs", "-o", work / "masks")
+    student = read_json(work / "model.report.json")["models"][1]
+    return run | {"verdict": student["verdict"], "test_dice": dice(test / "labelsTs", work / "masks")}
 
 
 def scaled(work: Path, copies: int) -> dict[str, Any]:
@@ -74,14 +75,27 @@ def ten_and_sixty(work: Path, teacher: Path = TEACHER) -> dict[str, Any]:
     return scored(work, "--dataset", few(work), "--images", unlabelled, "--budget", "8m", teacher=teacher)
 
 
+def ten_scans(work: Path) -> dict[str, Any]:
+    """Ten to learn from and one held out. Scored on the validation patients too."""
+    run = scored(work, "--images", images(work / "in", SPLIT["train"][::13]), epochs=10, iterations_per_epoch=240)
+    validation = dataset(work / "validation", [])
+    process(
+        "nnunet-dpu", "predict", "-m", work / "model.onnx", "-i", validation / "imagesTr", "-o", validation / "masks"
+    )
+    return run | {"validation_dice": dice(validation / "labelsTr", validation / "masks")}
+
+
+def head_neck(work: Path) -> dict[str, Any]:
+    """Under the eight-minute student, whose weights are not passed on: a downloaded teacher has none to pass."""
+    options = "--images", HEAD_NECK / "imagesTr", "--budget", "15m"
+    return scored(work, *options, test=HEAD_NECK, teacher=trained(work, "head_neck_8m"), inherit=False)
+
+
 RUNS = {
     "all_8m": lambda work: scored(work, "--images", images(work / "in", SPLIT["train"]), "--budget", "8m"),
-    "third_8m": lambda work: scored(
-        work, "--images", images(work / "in", cases_of(PATIENTS[::3])), "--budget", "8m", teacher_interval=8
-    ),
-    "all_30m": lambda work: scored(
-        work, "--images", images(work / "in", SPLIT["train"]), "--budget", "30m", teacher_interval=8
-    ),
+    "eleven_4m": lambda work: scored(work, "--images", images(work / "in", SPLIT["train"][::13]), "--budget", "4m"),
+    "ten_2400_steps": ten_scans,
+    "head_neck_15m": head_neck,
     "ten_labelled": lambda work: scored(work, "--dataset", few(work), "--budget", "8m", method=None),
     "ten_and_sixty": ten_and_sixty,
     "ten_and_sixty_wide_teacher": lambda work: ten_and_sixty(work, trained(work, "wide_teacher")),

@@ -1,19 +1,20 @@
-"""Dice against training time, with and without a teacher, on ACDC and Hippocampus. Run again, it resumes."""
+"""Dice against training time, with and without a teacher, on three datasets. Run again, it resumes."""
 
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from measuring import ACDC, HIPPOCAMPUS, TEACHER, dice, process, run_chosen, trained
+from measuring import ACDC, HEAD_NECK, HIPPOCAMPUS, TEACHER, dice, process, run_chosen, trained
 from unets import unet_trainer
 
 from nnunet_dpu.files import read_json
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFastMAVKD
 from nnunet_dpu.workflows.trial import Trial
 
-CONFIGURATIONS = {ACDC: "2d", HIPPOCAMPUS: "3d_fullres"}
+CONFIGURATIONS = {ACDC: "2d", HIPPOCAMPUS: "3d_fullres", HEAD_NECK: "3d_fullres"}
 SEEDS = (0, 1, 2)
 Run = Callable[[Path], dict[str, Any]]
 
@@ -25,8 +26,14 @@ def run(dataset: Path, settings: dict[str, Any], taught_by: Path | str | None = 
 
     def scored(work: Path) -> dict[str, Any]:
         result = replace(trial, teacher=trained(work, taught_by) if isinstance(taught_by, str) else taught_by).run(work)
-        parts = (part for part in ("validation", "test") if part in result)
-        return result | {part: round(100 * result[part]["mean"]["dice"]["mean"], 2) for part in parts}
+        scores = {part: result[part] for part in ("validation", "test") if part in result}
+        result |= {part: round(100 * each["mean"]["dice"]["mean"], 2) for part, each in scores.items()}
+        if "test" in scores:
+            structures = scores["test"]["structures"].items()
+            result["test_structures"] = {name: round(100 * each["dice"]["mean"], 2) for name, each in structures}
+            result["test_hd95"] = round(scores["test"]["mean"]["hd95"]["mean"], 2)
+        log = "".join(file.read_text() for file in work.glob("Dataset*/*/fold_0/training_log*"))
+        return result | {"teacher": found[0]} if (found := re.findall(r"has answered (.*? s)\.", log)) else result
 
     return scored
 
@@ -46,10 +53,16 @@ def stock_teacher(work: Path) -> dict[str, Any]:
 
 RUNS = {
     "stock_teacher": stock_teacher,
+    "stock_answers": run(ACDC, {"epochs": 1, "iterations_per_epoch": 1}, TEACHER),  # Later runs find them stored.
     "wide_teacher": run(ACDC, {"minutes": 20, "width": [32, 64, 96], "seed": len(SEEDS)}),
     **{
         f"{name}_{minutes}m_{seed}": run(ACDC, {"minutes": minutes, "seed": seed}, teacher, test=minutes == 30)
-        for minutes, taught in {3: {"wide": "wide_teacher"}, 10: {"stock": TEACHER}, 30: {"stock": TEACHER}}.items()
+        for minutes, taught in {
+            1: {"stock": TEACHER},
+            3: {"wide": "wide_teacher"},
+            10: {"stock": TEACHER},
+            30: {"stock": TEACHER},
+        }.items()
         for seed in SEEDS  # Turn about, since a machine's speed drifts.
         for name, teacher in {"alone": None, **taught}.items()
     },
@@ -57,6 +70,8 @@ RUNS = {
         f"{name}_10m_0": run(ACDC, {"minutes": 10, "method": "kd"}, TEACHER, trainer=unet_trainer(divisor))
         for name, divisor in {"half": 2, "quarter": 4}.items()
     },
+    "head_neck_8m": run(HEAD_NECK, {"minutes": 8}, test=True),
+    "hippocampus_10m": run(HIPPOCAMPUS, {"minutes": 10}, test=True),
     "hippocampus_teacher": run(
         HIPPOCAMPUS, {"minutes": 15, "crop_share": 0, "batch_size": 2}, trainer=unet_trainer(1), test=True
     ),

@@ -14,9 +14,9 @@ from toys import CLASSES, PICTURES, REGIONS, cli, make_setup, read, stock_predic
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.metrics import Score
 from nnunet_dpu.export import held_out
-from nnunet_dpu.export.description import describe
 from nnunet_dpu.export.graph import Ensemble, affordable_patch, check_against_torch, cost
 from nnunet_dpu.runtime import Segmenter
+from nnunet_dpu.trained.description import describe
 from nnunet_dpu.trained.location import locate
 from nnunet_dpu.trained.model import TrainedModel
 

@@ -1,6 +1,7 @@
 """The rules that configure a student."""
 
 import math
+import multiprocessing.dummy
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nnunetv2.experiment_planning.experiment_planners.network_topology import get_pool_and_conv_props
 from nnunetv2.run.run_training import maybe_load_checkpoint
-from toys import CPU, heart, make_setup, stock_predictor
+from toys import CPU, heart, make_setup, read, stock_predictor
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.trainers import base
+from nnunet_dpu.trainers import student
 from nnunet_dpu.trainers.planner import augmentation_strength
 from nnunet_dpu.trainers.symmetry import mirror_pairs
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPU, nnUNetTrainerDPUFast
@@ -122,7 +123,7 @@ def test_left_and_right_are_never_mirrored_and_a_resume_keeps_the_plan(workspace
 
 
 def test_progress_shows_within_an_epoch(workspace, monkeypatch):
-    monkeypatch.setattr(base, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(student, "QUIET_SECONDS", 0)
     assert "Epoch 0, step 1: supervised" in Path(workspace().train("DPUFast").log_file).read_text()
 
 
@@ -130,3 +131,18 @@ def test_mps_is_refused_at_start_up():
     setup = make_setup()
     with pytest.raises(DPUError, match="mps is not supported"):
         nnUNetTrainerDPUFast(setup.plans.plans, "2d", 0, setup.dataset, torch.device("mps"))
+
+
+def test_the_final_validation_of_many_classes_gives_nnunets_masks(workspace, tmp_path, monkeypatch):
+    labels = {"background": 0} | {str(label): label for label in range(1, 20)}
+    transposed = {"transpose_forward": [0, 2, 1], "transpose_backward": [0, 2, 1]}
+    space = workspace(labels=labels, patch_size=[48, 48], plans=transposed)
+    trainer = space.train("DPUFast", epochs=1, iterations_per_epoch=150, learning_rate=0.02, mixed_precision=False)
+    monkeypatch.setattr("multiprocessing.get_context", lambda _: multiprocessing.dummy)
+    trainer.perform_actual_validation()
+    stock = stock_predictor(trainer.output_folder_base, mirror=True)
+    stock.predict_from_files_sequential([[str(space.cases[0].files[0])]], str(tmp_path))
+    ours, theirs = (read(folder / "case0.nii.gz") for folder in (Path(trainer.output_folder, "validation"), tmp_path))
+    assert len(np.unique(theirs)) > 2
+    assert (ours == theirs).mean() > 0.995
+    assert "Mean Validation Dice:  0." in Path(trainer.log_file).read_text()

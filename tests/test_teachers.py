@@ -16,9 +16,9 @@ from toys import CLASSES, CPU, REGIONS, make_setup
 
 from nnunet_dpu.distillation.teacher import Teacher
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.export.description import describe
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.trained.checkpoint import load_checkpoint
+from nnunet_dpu.trained.description import describe
 from nnunet_dpu.trained.location import locate
 from nnunet_dpu.trained.model import Setup, TrainedModel
 from nnunet_dpu.trained.schema import read_dataset_json

@@ -9,18 +9,18 @@ import onnx
 import SimpleITK
 import torch
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_dpu.cli.main import main
 from nnunet_dpu.datasets.phantom import phantom
-from nnunet_dpu.export.description import describe, describe_setup
 from nnunet_dpu.export.graph import pack
 from nnunet_dpu.files import write_json
 from nnunet_dpu.runtime.cases import find_cases
+from nnunet_dpu.trained.description import describe
 from nnunet_dpu.trained.model import Setup, TrainedModel
 from nnunet_dpu.trainers import variants
-from nnunet_dpu.workflows.distill.preprocessing import PreprocessedCases
 
 CPU = DEVICE = torch.device("cpu")
 DATASET = "Dataset001_Toy"
@@ -191,10 +191,12 @@ class Workspace:
                 else:
                     save(file, voxels)
         self.cases = find_cases(self.raw / "imagesTr", len(self.setup.channels))
-        labels = {name: self.raw / "labelsTr" / f"{name}{ending}" for name in names}
-        PreprocessedCases(root / "preprocessed", self.setup, describe_setup(self.setup)).add_labelled(
-            self.cases, labels
-        )
+        (stored := self.preprocessed / self.setup.configuration.data_identifier).mkdir()
+        for case in self.cases:
+            files = list(map(str, case.files)), str(self.raw / "labelsTr" / f"{case.name}{ending}")
+            DefaultPreprocessor(False).run_case_save(
+                str(stored / case.name), *files, self.setup.plans, self.setup.configuration, self.setup.dataset
+            )
         splits = [{"train": names[2:], "val": names[:2]}, {"train": names[:4], "val": names[4:]}]
         for name, content in {
             "dataset": self.setup.dataset,

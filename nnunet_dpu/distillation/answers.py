@@ -1,14 +1,23 @@
 """The teacher's stored answers: one file a case, named by the teacher's weights and the case's voxels."""
 
 import hashlib
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import blosc2
 import numpy as np
+import torch
 
 from nnunet_dpu.files import atomic
+from nnunet_dpu.losses.answers import unpack
+from nnunet_dpu.runtime.resampling import Resize
+from nnunet_dpu.runtime.restoration import restore
+from nnunet_dpu.runtime.spec import ModelSpec
+
+SLAB_VALUES = 2**21
 
 
 class ClassVectors(NamedTuple):
@@ -91,3 +100,23 @@ def write_answer(path: Path, answer: Answer) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as partial:
         partial.write_bytes(best.to_cframe())
+
+
+def slabs(shape: Sequence[int], heads: int) -> list[slice]:
+    """Parts of the first axis that are small enough to hold every head."""
+    depth = max(SLAB_VALUES // (heads * math.prod(shape[1:])), 1)
+    return [slice(top, min(top + depth, shape[0])) for top in range(0, shape[0], depth)]
+
+
+def restore_answer(answer: Answer, back: Resize, spec: ModelSpec, mask: np.ndarray) -> None:
+    """Fill `mask`, on the scan's own grid: slab by slab, with only the classes that win somewhere in the slab."""
+    for slab in slabs(mask.shape, len(spec.head_labels)):
+        best = unpack(
+            torch.from_numpy(answer.best[:, back.axes[0].sources(slab)]).movedim(0, -1), len(spec.head_labels)
+        )
+        winning = best.heads[best.scores > 0] if spec.regions else best.heads[..., 0]
+        heads = sorted({0, *winning.flatten().bincount().nonzero().flatten().tolist()})
+        logits = best.dense(len(spec.head_labels))[..., heads].movedim(-1, 0)
+        tile = (slab, *(slice(0, size) for size in mask.shape[1:]))
+        logits = logits[:, :, *(axis.sources(part) for axis, part in zip(back.axes[1:], tile[1:]))].contiguous().numpy()
+        restore(logits, tile, back, replace(spec, head_labels=[spec.head_labels[head] for head in heads]), mask, None)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from nnunet_dpu.architectures.blocks import channels_last
 from nnunet_dpu.architectures.dpunet import DPUNet, Scales
 from nnunet_dpu.devices import autocast, upload
-from nnunet_dpu.distillation.answers import Answer, ClassVectors
+from nnunet_dpu.distillation.answers import Answer, ClassVectors, slabs
 from nnunet_dpu.distillation.teacher import Teacher
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.losses.answers import Best, pack, unpack
@@ -25,7 +25,6 @@ from nnunet_dpu.trained.model import Setup
 KEPT = 3
 """Heads a voxel. One more is kept while windows are blended."""
 BATCH_VOXELS = {"cpu": 2**17, "cuda": 2**21}
-SLAB_VALUES = 2**23
 Box = tuple[slice, ...]
 
 
@@ -115,12 +114,6 @@ class Examiner:
                 part = part.mixed(before, earlier.passes / (earlier.passes + 1), regions=self._regions)
             packed[:, slab] = pack(part, count)[..., : self._kept].movedim(-1, 0).cpu().numpy()
         return packed
-
-
-def slabs(shape: Sequence[int], heads: int) -> list[slice]:
-    """Parts of the first axis that are small enough to hold every head."""
-    depth = max(SLAB_VALUES // (heads * math.prod(shape[1:])), 1)
-    return [slice(top, min(top + depth, shape[0])) for top in range(0, shape[0], depth)]
 
 
 class _Blend:

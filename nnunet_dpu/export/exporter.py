@@ -11,7 +11,6 @@ import onnx
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.structures import Structures
-from nnunet_dpu.export.description import describe
 from nnunet_dpu.export.graph import Ensemble, check_against_torch, cost, pack, trace
 from nnunet_dpu.export.held_out import MIN_ISLAND_CASES, HeldOut, judge_int8, unseen
 from nnunet_dpu.export.quantization import calibration_patches, quantize
@@ -20,6 +19,7 @@ from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.grid import direction_of
 from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.trained.dataset import Split
+from nnunet_dpu.trained.description import describe
 from nnunet_dpu.trained.model import TrainedModel
 
 Precision = Literal["auto", "int8", "fp32"]

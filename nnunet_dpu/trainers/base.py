@@ -3,7 +3,6 @@
 import dataclasses
 import time
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -31,9 +30,6 @@ from nnunet_dpu.trainers.recipe import Recipe, describe, plan_recipe
 from nnunet_dpu.trainers.schedule import Schedule
 from nnunet_dpu.trainers.step import Stepper
 from nnunet_dpu.trainers.student import LEAK_NOTICE, StudentHooks
-
-QUIET_SECONDS = 20
-"""After so long without a line in the log, the next step or validation batch adds one."""
 
 
 class DPUTrainer(StudentHooks):
@@ -181,10 +177,6 @@ class DPUTrainer(StudentHooks):
             self._run_epoch()
         self.on_train_end()
 
-    def print_to_log_file(self, *args: Any, **options: Any) -> None:
-        self._logged_at = time.monotonic()
-        super().print_to_log_file(*args, **options)
-
     def _run_epoch(self) -> None:
         """nnU-Net's hooks are called in nnU-Net's order."""
         schedule, steps, scores = self.schedule, [], []
@@ -209,12 +201,8 @@ class DPUTrainer(StudentHooks):
             self.on_validation_epoch_end(scores)
         self.on_epoch_end()
 
-    def _tick(self, line: str) -> None:
-        if time.monotonic() - self._logged_at > QUIET_SECONDS:
-            self.print_to_log_file(line)
-
     def _show_progress(self, steps: list[dict[str, Tensor]]) -> None:
-        if time.monotonic() - self._logged_at > QUIET_SECONDS:
+        if self._is_quiet:
             title, schedule = f"Epoch {self.current_epoch}, step {len(steps)}", self.schedule
             self.print_to_log_file(
                 history.progress_line(title, history.mean_terms(steps), [], schedule.progress, schedule.seconds_left)

@@ -1,6 +1,7 @@
 """A student as nnU-Net sees it: planned, built, restored and validated. `base.py` adds the training."""
 
 import os
+import time
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,13 +19,18 @@ from nnunet_dpu.distillation.answers import Answers
 from nnunet_dpu.distillation.methods import METHODS, Method
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.files import read_json, write_json
+from nnunet_dpu.losses.sampling import DENSE_HEADS
 from nnunet_dpu.trained.checkpoint import FORMAT_VERSION, load_checkpoint
+from nnunet_dpu.trained.description import describe
 from nnunet_dpu.trained.model import Setup, TrainedModel, build_student
 from nnunet_dpu.trainers import results, subclassing
 from nnunet_dpu.trainers.planner import Plan, plan_student
 from nnunet_dpu.trainers.settings import REMOVED, Settings, check_against_plans, read_settings, require_known
 from nnunet_dpu.trainers.teaching import is_live
+from nnunet_dpu.trainers.validation import validate_cases
 
+QUIET_SECONDS = 20
+"""After so long without a line in the log, the next step, window or validation batch adds one."""
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 LEAK_NOTICE = "LEAKED: the teacher trained on this fold's validation cases, so validation Dice is too optimistic."
 
@@ -142,16 +148,45 @@ class StudentHooks(nnUNetTrainer):
         self._resumed = checkpoint
 
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
-        """nnU-Net's validation, marked if it leaked."""
-        wrapped, self.network = self.network, self.student
-        try:
-            super().perform_actual_validation(save_probabilities)
-        finally:
-            self.network = wrapped
+        """nnU-Net's validation, marked if it leaked. With many classes, its masks are made in bounded memory."""
+        if save_probabilities or not self._validate_many_classes():
+            wrapped, self.network = self.network, self.student
+            try:
+                super().perform_actual_validation(save_probabilities)
+            finally:
+                self.network = wrapped
         if self.record["leaked"] and self.local_rank == 0:
             summary = Path(self.output_folder, "validation", "summary.json")
             write_json(summary, {"leaked": LEAK_NOTICE, **read_json(summary)})
             self.print_to_log_file(LEAK_NOTICE)
+
+    def _validate_many_classes(self) -> bool:
+        """Returns False if that is nnU-Net's job: with few classes, a next stage, or a resampler that only it has."""
+        if len(self.setup.heads) <= DENSE_HEADS or self.configuration_manager.next_stage_names:
+            return False
+        axes = tuple(self.inference_allowed_mirroring_axes or ())
+        student = TrainedModel(self.setup, {str(self.fold): self.student}, type(self).__name__, axes, leaked=False)
+        try:
+            spec = describe(student, None)
+        except DPUError:
+            return False
+        cases, folder = self.get_tr_and_val_datasets()[1], Path(self.output_folder, "validation")
+        mixed = self.settings.mixed_precision
+        dice = validate_cases(student, spec, self.device, cases, folder, mixed_precision=mixed, report=self._tick)
+        self.print_to_log_file("Mean Validation Dice: ", dice)
+        return True
+
+    def print_to_log_file(self, *args: Any, **options: Any) -> None:
+        self._logged_at = time.monotonic()
+        super().print_to_log_file(*args, **options)
+
+    @property
+    def _is_quiet(self) -> bool:
+        return time.monotonic() - self._logged_at > QUIET_SECONDS
+
+    def _tick(self, line: str) -> None:
+        if self._is_quiet:
+            self.print_to_log_file(line)
 
     def set_deep_supervision_enabled(self, enabled: bool) -> None:
         self.student.decoder.deep_supervision = enabled

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from nnunetv2.experiment_planning.plan_and_preprocess_api import extract_fingerprint_dataset, plan_experiment_dataset
+from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from tqdm import tqdm
@@ -16,15 +17,12 @@ from tqdm import tqdm
 from nnunet_dpu.datasets.phantom import write_phantom
 from nnunet_dpu.devices import keep_freed_memory
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.export.description import describe_setup
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.batch import segment_cases
 from nnunet_dpu.runtime.cases import find_cases
 from nnunet_dpu.trained.location import FINAL
-from nnunet_dpu.trained.model import Setup
 from nnunet_dpu.workflows.distill import Job, run_job
-from nnunet_dpu.workflows.distill.preprocessing import PreprocessedCases
 from nnunet_dpu.workflows.environment import variables
 
 DATASET_ID, DATASET = 999, "Dataset999_Phantom"
@@ -70,10 +68,13 @@ def _train_teacher(raw: Path, preprocessed: Path) -> None:
         [width // 2 for width in network["features_per_stage"]],
     )
     write_json(preprocessed / DATASET / "nnUNetPlans.json", plans)
-    dataset, cases = read_json(raw / "dataset.json"), find_cases(raw / "imagesTr", 1)
-    labels = {case.name: raw / "labelsTr" / f"{case.name}{case.ending}" for case in cases}
-    setup = Setup(PlansManager(plans), "2d", dataset)
-    PreprocessedCases(preprocessed, setup, describe_setup(setup)).add_labelled(cases, labels)
+    dataset, manager = read_json(raw / "dataset.json"), PlansManager(plans)
+    (stored := preprocessed / DATASET / configuration["data_identifier"]).mkdir(exist_ok=True)
+    for case in find_cases(raw / "imagesTr", 1):  # nnU-Net's workers would take longer to start than this takes.
+        files = [str(case.files[0])], str(raw / "labelsTr" / f"{case.name}{case.ending}")
+        DefaultPreprocessor(verbose=False).run_case_save(
+            str(stored / case.name), *files, manager, manager.get_configuration("2d"), dataset
+        )
     # With these, `nnUNetv2_train` can go on in the demo's folders.
     shutil.copytree(raw / "labelsTr", preprocessed / DATASET / "gt_segmentations", dirs_exist_ok=True)
     keep_freed_memory()

@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from nnunet_dpu.distillation.answers import Answer, Answers, read_answer
-from nnunet_dpu.distillation.examiner import slabs
+from nnunet_dpu.distillation.answers import Answer, Answers, read_answer, restore_answer
 from nnunet_dpu.distillation.passes import Passes, Question
 from nnunet_dpu.evaluation.measurement import Measurement
 from nnunet_dpu.files import atomic
@@ -18,9 +16,6 @@ from nnunet_dpu.losses.answers import unpack
 from nnunet_dpu.runtime.batch import mask_path
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.channels import as_model_takes
-from nnunet_dpu.runtime.resampling import Resize
-from nnunet_dpu.runtime.restoration import restore
-from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.workflows.distill.folder import Progress
 from nnunet_dpu.workflows.distill.job import Inputs
 from nnunet_dpu.workflows.distill.preprocessing import PreprocessedCases, prepared_frames
@@ -86,7 +81,7 @@ class Answering:
             mask = np.zeros((scan.frames, *scan.grid.shape), np.min_scalar_type(max(self._spec.head_labels)))
             for number, prepared in prepared_frames(case, self._spec):
                 seconds += (answer := self._answer(names[number])).seconds
-                _restore(answer, prepared.back, self._spec, prepared.turn(mask[number])[prepared.crop])
+                restore_answer(answer, prepared.back, self._spec, prepared.turn(mask[number])[prepared.crop])
             mask_path(case, folder).parent.mkdir(parents=True, exist_ok=True)
             with atomic(mask_path(case, folder)) as file:
                 scan.save(mask, file)
@@ -102,17 +97,3 @@ class Answering:
 
     def _answer(self, name: str) -> Answer:
         return read_answer(self.answers.path(self.stored.image(name)))
-
-
-def _restore(answer: Answer, back: Resize, spec: ModelSpec, mask: np.ndarray) -> None:
-    """Slab by slab, and with only the classes that win somewhere in the slab."""
-    for slab in slabs(mask.shape, len(spec.head_labels)):
-        best = unpack(
-            torch.from_numpy(answer.best[:, back.axes[0].sources(slab)]).movedim(0, -1), len(spec.head_labels)
-        )
-        winning = best.heads[best.scores > 0] if spec.regions else best.heads[..., 0]
-        heads = sorted({0, *winning.flatten().bincount().nonzero().flatten().tolist()})
-        logits = best.dense(len(spec.head_labels))[..., heads].movedim(-1, 0)
-        tile = (slab, *(slice(0, size) for size in mask.shape[1:]))
-        logits = logits[:, :, *(axis.sources(part) for axis, part in zip(back.axes[1:], tile[1:]))].contiguous().numpy()
-        restore(logits, tile, back, replace(spec, head_labels=[spec.head_labels[head] for head in heads]), mask, None)

@@ -9,11 +9,11 @@ import torch
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_dpu.distillation.selection import check_teacher
-from nnunet_dpu.export.description import describe
 from nnunet_dpu.export.survey import commonest_orientation, training_range
 from nnunet_dpu.runtime.grid import direction_of
 from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.trained.dataset import RawDataset, Split
+from nnunet_dpu.trained.description import describe
 from nnunet_dpu.trained.folds import open_teacher
 from nnunet_dpu.trained.location import locate
 from nnunet_dpu.trained.model import Setup, TrainedModel, read_setup

@@ -1,16 +1,14 @@
 """Putting a model's plans into the runtime's terms, and refusing what the runtime cannot reproduce."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.preparation import SCHEMES
 from nnunet_dpu.runtime.spec import ModelSpec
-from nnunet_dpu.trained.model import Setup, TrainedModel
+from nnunet_dpu.trained.model import TrainedModel
 
 _READERS: dict[str, Any] = {
     "SimpleITKIO": "itk",
@@ -24,18 +22,7 @@ _READERS: dict[str, Any] = {
 
 def describe(model: TrainedModel, orientation: str | None) -> ModelSpec:
     """The model's spec. `orientation` is that of its training files."""
-    network: nn.Module = next(iter(model.networks.values()))
-    return replace(
-        describe_setup(model.setup, orientation),
-        stride=np.prod(network.spec.strides, 0).tolist() if isinstance(network, DPUNet) else None,
-        mirror_axes=list(model.mirror_axes),
-        about={"trainer": model.trainer, "configuration": model.setup.configuration_name, "folds": list(model.networks)}
-        | ({"validation": "Dice is leaked, since the teacher trained on the validation cases"} if model.leaked else {}),
-    )
-
-
-def describe_setup(setup: Setup, orientation: str | None = None) -> ModelSpec:
-    """As much of a spec as the plans tell, which is all that preprocessing needs."""
+    setup, network = model.setup, next(iter(model.networks.values()))
     plans, configuration, labels = setup.plans.plans, setup.configuration.configuration, setup.labels
     _require("image reader", plans["image_reader_writer"], list(_READERS))
     _require("label manager", plans.get("label_manager", "LabelManager"), ["LabelManager"])
@@ -61,9 +48,10 @@ def describe_setup(setup: Setup, orientation: str | None = None) -> ModelSpec:
         image_resampling=_resampling(configuration, "resampling_fn_data", [0, 1, 3]),
         logit_resampling=_resampling(configuration, "resampling_fn_probabilities", [0, 1]),
         patch=configuration["patch_size"],
-        stride=None,
-        mirror_axes=[],
-        about={},
+        stride=np.prod(network.spec.strides, 0).tolist() if isinstance(network, DPUNet) else None,
+        mirror_axes=list(model.mirror_axes),
+        about={"trainer": model.trainer, "configuration": setup.configuration_name, "folds": list(model.networks)}
+        | ({"validation": "Dice is leaked, since the teacher trained on the validation cases"} if model.leaked else {}),
     )
 
 
