@@ -1,5 +1,6 @@
 """How training patches are changed at random, and the geometric half of that. `intensities.py` is the other."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -62,28 +63,53 @@ class Augmentation:
 
 
 def warp(images: Tensor, maps: Tensor, knots: np.ndarray, size: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Resample a batch to `size`: images linearly, and maps of labels from the nearest voxel.
+    """Resample a batch to `size`: images linearly, and maps from a neighbour that has the winning label.
 
     Args:
-        images: (batch, channel, z, y, x). Beyond their edges, the edge voxels repeat.
-        maps: (batch, map, z, y, x).
+        images: (batch, channel, z, y, x), two voxels or more along each warped axis. Beyond it, the edge repeats.
+        maps: (batch, map, z, y, x), the labels first.
         knots: (batch, axis, *knots): their positions in `images`, in voxels. With two axes, slices are warped alike.
         size: (z, y, x).
     """
     count, axes = knots.shape[:2]
-    extent = np.array(images.shape[-axes:])
-    last, strides = (
-        upload(values.reshape(-1, *[1] * axes), images.device)
-        for values in (np.float32(extent - 1), np.cumprod([1, *extent[:0:-1]])[::-1].astype(np.int32))
-    )
+    extent = images.shape[-axes:]
+    last = upload(np.float32(extent).reshape(-1, *[1] * axes) - 1, images.device)
     mode = "bilinear" if axes == 2 else "trilinear"
     positions = functional.interpolate(
         upload(np.float32(knots), images.device), size[-axes:], mode=mode, align_corners=True
     )
     positions = positions.clamp_(torch.zeros_like(last), last)
-    nearest = ((positions + 0.5).int() * strides).sum(1).flatten(1)
-    rows = maps.reshape(count, -1, int(extent.prod()))
-    maps = rows.gather(2, nearest[:, None].expand(-1, rows.shape[1], -1))
-    grid = (positions * (2 / last.clamp_min(1)) - 1).flip(1).movedim(1, -1)
-    images = functional.grid_sample(images.reshape(count, -1, *extent.tolist()), grid, align_corners=True)
+    grid = (positions * (2 / last) - 1).flip(1).movedim(1, -1)
+    images = functional.grid_sample(images.reshape(count, -1, *extent), grid, align_corners=True)
+    maps = maps.view(count, maps.shape[1], -1, math.prod(extent))
+    below = positions.floor().minimum(last - 1)
+    sources = _winners(maps[:, 0], below.flatten(2).long(), (positions - below).flatten(2), extent)
+    maps = maps.gather(3, sources[:, None].expand(-1, maps.shape[1], -1, -1))
     return images.view(count, -1, *size), maps.view(count, -1, *size)
+
+
+def _winners(labels: Tensor, below: Tensor, beyond: Tensor, extent: Sequence[int]) -> Tensor:
+    """For each position, a neighbour whose label weighs the most under linear interpolation.
+
+    That keeps borders smooth, as interpolating each label on its own does, at a cost that the classes do not change.
+    It is exact wherever a label has a majority: that is found in one pass, by the vote of Boyer and Moore.
+
+    Args:
+        labels: (batch, slice, voxel), flat over `extent`.
+        below: (batch, axis, position): the lowest neighbour.
+        beyond: In the same shape, from 0 to 1: how far the position is from that.
+        extent: The size along each axis.
+    """
+    corner, neighbours = torch.zeros_like(below[:, :1]), [(0, torch.ones_like(beyond[:, :1]))]
+    for length, low, share in zip(extent, below.split(1, 1), beyond.split(1, 1)):
+        corner, sides = corner * length + low, list(enumerate([1 - share, share]))
+        neighbours = [(offset * length + step, weight * side) for offset, weight in neighbours for step, side in sides]
+    corner = corner.expand(-1, labels.shape[1], -1)
+    leader, lead, source = labels.gather(2, corner), neighbours[0][1], torch.zeros_like(corner, dtype=torch.int32)
+    for offset, weight in neighbours[1:]:
+        label = labels[..., offset:].gather(2, corner)
+        lead = torch.addcmul(lead, weight, (label == leader).float().mul_(2).sub_(1))
+        overtaken = lead < 0
+        leader, lead = label.where(overtaken, leader), lead.abs_()
+        source.masked_fill_(overtaken, offset)
+    return corner + source

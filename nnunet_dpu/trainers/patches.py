@@ -110,7 +110,7 @@ class Patches:
         # One voxel of padding is enough, since a warp repeats the edge.
         shape = np.array(case.labels.shape[1:])[warped]
         low, high = (np.clip(end, -1, shape) for end in (np.floor(positions.min(1)), np.ceil(positions.max(1))))
-        start[warped], size[warped] = low, high - low + 1
+        start[warped], size[warped] = low, np.maximum(high - low, 1) + 1
         knots = (positions - low[:, None]).reshape(knots.shape)
         return _Place(case, start, size, tuple(axis for axis in flips if axis <= -knots.ndim), knots)
 

@@ -93,9 +93,9 @@ def plan_student(settings: Settings, setup: Setup, device: torch.device, *, live
 
 
 def augmentation_strength(settings: Settings, plan: Plan, device: torch.device, dataset_voxels: float) -> float:
-    """From 0.25 to 1, with the logarithm of how often the schedule will go over the data: 1 from 100 times on."""
+    """From 0.25 to 1, with the logarithm of how often the schedule will go over the data: 1 from 128 times on."""
     voxels = expected_minutes(settings, plan, device) * _rate(device) / _density(plan)
-    return round(float(np.clip(math.log10(voxels / dataset_voxels) / 2, 0.25, 1)), 2)
+    return round(float(np.clip(math.log2(voxels / dataset_voxels / 4) / 5, 0.25, 1)), 2)
 
 
 def expected_minutes(settings: Settings, plan: Plan, device: torch.device) -> float:
