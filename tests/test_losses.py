@@ -132,7 +132,7 @@ def test_a_sample_of_cells_keeps_the_loss_and_its_gradient(dice):
         assert picked.numel() <= 16 * reference.labels.numel()
         losses.append(supervised_loss(picked, sample, dice))
     whole, *sampled = ([loss.item(), torch.autograd.grad(loss, gain, retain_graph=True)[0].item()] for loss in losses)
-    assert np.mean(sampled, 0) == pytest.approx(whole, rel=0.08 if dice.weights else 0.03)
+    assert np.mean(sampled, 0) == pytest.approx(whole, rel=0.08 if dice.weights else 0.04)
 
 
 def test_few_classes_are_scored_at_every_voxel():

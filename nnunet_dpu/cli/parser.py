@@ -68,7 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, required=True, help="the .onnx file to write")
     add("-f", "--folds", nargs="+", help="the folds to ensemble (default: all numbered ones)")
     add("--dataset", type=Path, help=_DATASET)
-    add("--precision", choices=["auto", "int8", "fp32"], default="auto", help="auto: INT8 if shown to keep the Dice")
+    add("--precision", choices=["auto", "int8", "fp32"], default="auto", help="auto: INT8 for a student, if it is safe")
     add("--orientation", type=str.upper, help="of the training files, such as LPS (default: read from the dataset)")
 
     add = command(predicting.predict)

@@ -118,5 +118,12 @@ def restore_answer(answer: Answer, back: Resize, spec: ModelSpec, mask: np.ndarr
         heads = sorted({0, *winning.flatten().bincount().nonzero().flatten().tolist()})
         logits = best.dense(len(spec.head_labels))[..., heads].movedim(-1, 0)
         tile = (slab, *(slice(0, size) for size in mask.shape[1:]))
-        logits = logits[:, :, *(axis.sources(part) for axis, part in zip(back.axes[1:], tile[1:]))].contiguous().numpy()
-        restore(logits, tile, back, replace(spec, head_labels=[spec.head_labels[head] for head in heads]), mask, None)
+        logits = logits[:, :, *(axis.sources(part) for axis, part in zip(back.axes[1:], tile[1:]))].contiguous()
+        restore(
+            logits.numpy(),
+            tile,
+            back,
+            replace(spec, head_labels=[spec.head_labels[head] for head in heads]),
+            mask,
+            None,
+        )

@@ -152,9 +152,9 @@ class _Pooling:
         parts = [logits.new_zeros(*logits.shape[:2], 0, dtype=torch.float32)]
         for maps, (stride, _) in zip(features, self._scales):
             skip = 2 if max(stride) == 1 else 1
-            coarse = logits[..., *(slice(step // 2, None, step * skip) for step in stride)].flatten(2)
+            coarse = logits[:, :, *(slice(step // 2, None, step * skip) for step in stride)].flatten(2)
             masks = (coarse > 0 if self._regions else coarse == coarse.amax(1, keepdim=True)).float()
-            rows = maps[..., *[slice(None, None, skip)] * len(stride)].flatten(2).mT.float()
+            rows = maps[:, :, *[slice(None, None, skip)] * len(stride)].flatten(2).mT.float()
             parts += [masks @ rows, masks.sum(2, keepdim=True)]
         for centre, sums in zip(centres, torch.cat(parts, 2)):
             self._sums[centre] += sums

@@ -32,6 +32,10 @@ class Contender:
     sliding_window: bool = False
     measured: Measurement | None = None
 
+    @property
+    def spec(self) -> ModelSpec:
+        return Segmenter(self.file).spec if isinstance(self.file, Path) else self.file
+
     def run(self, cases: Sequence[Case], folder: Path) -> Measurement:
         """Segment `cases` into `folder`."""
         if self.measured is not None:
@@ -71,7 +75,7 @@ def compare(
         tolerance: The Dice points that a model may lose against the baseline.
         notes: Caveats to show with the verdict.
     """
-    specs = [Segmenter(each.file).spec if isinstance(each.file, Path) else each.file for each in contenders]
+    specs = [contender.spec for contender in contenders]
     structures = Structures.from_labels(specs[0].labels)
     for contender, spec in zip(contenders, specs):
         labels = [{"labels": list(Structures.from_labels(side.labels).members.values())} for side in (specs[0], spec)]

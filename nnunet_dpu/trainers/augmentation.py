@@ -73,10 +73,10 @@ def warp(images: Tensor, maps: Tensor, knots: np.ndarray, size: Sequence[int]) -
     """
     count, axes = knots.shape[:2]
     extent = images.shape[-axes:]
-    last = upload(np.float32(extent).reshape(-1, *[1] * axes) - 1, images.device)
+    last = upload(np.array(extent, np.float32).reshape(-1, *[1] * axes) - 1, images.device)
     mode = "bilinear" if axes == 2 else "trilinear"
     positions = functional.interpolate(
-        upload(np.float32(knots), images.device), size[-axes:], mode=mode, align_corners=True
+        upload(knots.astype(np.float32), images.device), size[-axes:], mode=mode, align_corners=True
     )
     positions = positions.clamp_(torch.zeros_like(last), last)
     grid = (positions * (2 / last) - 1).flip(1).movedim(1, -1)

@@ -15,8 +15,8 @@ from nnunet_dpu.distillation.objective import Objective
 from nnunet_dpu.distillation.passes import Passes
 from nnunet_dpu.distillation.selection import check_teacher, choose_teacher
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.files import read_json
 from nnunet_dpu.losses.reference import Heads
+from nnunet_dpu.trained.dataset import read_splits
 from nnunet_dpu.trained.folds import open_teacher
 from nnunet_dpu.trained.model import TrainedModel
 from nnunet_dpu.trainers import history, ranks, results, subclassing, teaching
@@ -111,8 +111,7 @@ class DPUTrainer(StudentHooks):
     def _load_teacher(self) -> TrainedModel:
         teacher = self.teacher
         if teacher is None:
-            splits_file = Path(self.preprocessed_dataset_folder_base, "splits_final.json")
-            splits = read_json(splits_file) if splits_file.exists() else []
+            splits = read_splits(Path(self.preprocessed_dataset_folder_base))
             location, leaked = choose_teacher(self.setup, str(self.fold), splits, Path(self.output_folder_base).parent)
             self.print_to_log_file(f"Teacher: {location.folder}, fold {', '.join(location.checkpoints)}")
             teacher = open_teacher(location, leaked=leaked)

@@ -105,7 +105,7 @@ class Patches:
             return _Place(case, start, size, flips, None)
         warped = slice(1 if self.in_plane else 0, None)
         knots = self.augmentation.knots(rng, size[warped].tolist())
-        knots = np.flip(knots, [axis for axis in flips if axis > -knots.ndim])
+        knots = np.flip(knots, tuple(axis for axis in flips if axis > -knots.ndim))
         positions = knots.reshape(len(knots), -1) + (start + (size - 1) / 2)[warped, None]
         # One voxel of padding is enough, since a warp repeats the edge.
         shape = np.array(case.labels.shape[1:])[warped]

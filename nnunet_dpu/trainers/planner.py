@@ -119,7 +119,9 @@ def _design(settings: Settings, setup: Setup) -> Design:
     strided = (strided if settings.strided_stem is None else settings.strided_stem) and stages > 2
     if settings.network == "fast":
         widths = next(widths for most, widths in FAST_WIDTHS.items() if len(setup.heads) <= most)
-        design = dataclasses.replace(design, widths=widths, blocks=["single"] * (not strided) + [*design.blocks])
+        design = dataclasses.replace(
+            design, widths=widths, blocks=design.blocks if strided else ("single", *design.blocks)
+        )
     return dataclasses.replace(
         design,
         widths=_listed(settings.width or design.widths),
@@ -145,8 +147,8 @@ def _network(design: Design, settings: Settings, setup: Setup, patch: Sequence[i
     """The plans' kernels and strides, for as many stages as the patch fills."""
     planned, first = setup.configuration.network_arch_init_kwargs, int(design.strided_stem)
     if settings.downsamplings is None:
-        strides = np.cumprod(planned["strides"], 0)
-        filled = ((STRIDES_A_PATCH * strides <= patch) | (np.array(planned["strides"]) == 1)).all(1)
+        steps = np.array(planned["strides"])
+        filled = ((STRIDES_A_PATCH * steps.cumprod(0) <= patch) | (steps == 1)).all(1)
         depth = max(int(np.cumprod(filled).sum()) - first, 2)
     else:
         depth = settings.downsamplings + 1

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from nnunetv2.utilities.ddp_allgather import AllGatherGrad
@@ -64,5 +64,5 @@ def wait() -> None:
 
 
 @cache
-def _hosts() -> distributed.ProcessGroup:
+def _hosts() -> Any:
     return distributed.new_group(backend="gloo", timeout=timedelta(days=1))  # A teacher's pass may take hours.

@@ -9,7 +9,7 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.comparison import Contender, compare
 from nnunet_dpu.evaluation.folders import files_for
 from nnunet_dpu.evaluation.report import write_report
-from nnunet_dpu.runtime import Segmenter
+from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.runtime.cases import find_cases
 
 
@@ -32,9 +32,10 @@ def report_on(
         contenders = [
             _contender(*each, Path(scratch, f"{index}.onnx")) for index, each in enumerate(zip(names, models))
         ]
-        spec = Segmenter(contenders[0].file).spec
+        spec = contenders[0].spec
         cases = find_cases(scans, len(spec.channels), pictures=spec.reader == "pixels")
-        references = None if labels is None else files_for([case.name for case in cases], labels, "reference")
+        names, structures = [case.name for case in cases], Structures.from_labels(spec.labels)
+        references = None if labels is None else files_for(names, labels, "reference", structures=structures)
         comparison = compare(contenders, cases, references, Path(scratch), tolerance=tolerance)
         write_report(comparison, page)
     return comparison.facts

@@ -82,5 +82,5 @@ class Rounds:
                 trainer.initialize()
                 trainer.student.load_state_dict(before[-1]["network_weights"])
             student = train(trainer, inputs.teacher)
-        steps = trainer.record["step"] + sum(checkpoint["dpu"]["step"] for checkpoint in before)
+        steps = trainer.record.get("step", 0) + sum(checkpoint["dpu"]["step"] for checkpoint in before)
         return replace(student, networks={"0": student.networks[str(len(earlier))]}), steps
