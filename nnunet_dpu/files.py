@@ -1,5 +1,6 @@
 """Writing files so that a kill or a full disk never leaves half of one under its final name."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -41,3 +42,17 @@ def write_json(path: Path, content: Any) -> None:
     """Write a JSON file atomically."""
     with atomic(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a file's content. It is read once for as long as it stays unchanged."""
+    facts = path.stat()
+    return _digest(path, facts.st_ctime_ns, facts.st_size)
+
+
+@functools.lru_cache(2**16)
+def _digest(path: Path, changed: int, size: int) -> str:
+    import hashlib  # Loads OpenSSL, which a prediction can start without.
+
+    with path.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -106,7 +106,7 @@ def test_answers_are_warped_with_the_patch(workspace):
 def test_cases_that_the_teacher_does_not_reach_train_on_their_labels(workspace):
     space = workspace()
     space.teacher()
-    trainer = space.train(minutes=0.002, teacher_share=1e-9, batch_size=8)
+    trainer = space.train(minutes=0.002, teacher_share=0, batch_size=8)
     assert "answered 1 of 4 cases" in Path(trainer.log_file).read_text()
     reference = trainer.batches.for_step(0, crops=True)[1]
     unanswered = (reference.answers == MISSING).flatten(1).all(1)

@@ -33,6 +33,7 @@ from nnunet_dpu.workflows.distill.budget import Budget
 from nnunet_dpu.workflows.distill.judging import advice
 from nnunet_dpu.workflows.distill.orientation import check_orientation
 from nnunet_dpu.workflows.distill.preprocessing import PreprocessedCases
+from nnunet_dpu.workflows.distill.rounds import Round, Rounds
 from nnunet_dpu.workflows.distill.sources import gather
 
 
@@ -125,6 +126,15 @@ def test_a_budget_is_kept_with_the_shipped_defaults_and_a_larger_one_goes_on(
     assert records[1]["terms"][0]["supervised"] < records[0]["terms"][0]["supervised"]
 
 
+def test_a_smaller_budget_replaces_only_an_unfinished_round(tmp_path):
+    rounds = Rounds(tmp_path)
+    rounds.begin(Round(budget=600, minutes=500, training=[], judged=[]))
+    assert [rounds.covers(budget) for budget in (5, 600, None)] == [False, True, False]
+    (fold := tmp_path / "dataset/model/fold_0").mkdir(parents=True)
+    (fold / "checkpoint_final.pth").touch()
+    assert [rounds.covers(budget) for budget in (5, 600, 700)] == [True, True, False]
+
+
 def test_corrected_labels_give_a_new_student_and_the_old_ones_the_old(workspace, tmp_path, short, until_export):
     space = workspace()
     command, file = [space.teacher(), *short], space.raw / "labelsTr/case3.nii.gz"
@@ -164,7 +174,7 @@ def test_labelled_and_unlabelled_together(workspace, tmp_path):
             teacher=space.teacher("all"), output=tmp_path / "m.onnx", images=images, dataset=space.raw, settings=SHORT
         )
     )
-    (split,) = read_json(tmp_path / "m.work/preprocessed/Dataset001_Toy/splits_final.json")
+    (split,) = read_json(tmp_path / "m.work/cases/Dataset001_Toy/splits_final.json")
     assert sorted(split["train"]) == ["case2", "case3", "case4", "case5", "new"]
     assert sorted(facts["models"][1]["case_dice"]) == sorted(split["val"]) == ["case0", "case1"]
     assert facts["measure"] == "dice"

@@ -119,3 +119,13 @@ def test_a_budget_that_inheriting_uses_up_still_gives_a_model(workspace, monkeyp
     space = workspace()
     monkeypatch.setenv("nnUNet_dpu_teacher", space.train("DPUFast", width=20, epochs=1).output_folder)
     assert space.train(network="fast", minutes=1e-6).record["step"] == 1
+
+
+def test_a_deeper_teacher_gives_a_head_start(workspace, monkeypatch):
+    space, losses = workspace(), []
+    teacher = space.train("DPUFast", width=16, downsamplings=2, epochs=1, iterations_per_epoch=120, learning_rate=0.02)
+    monkeypatch.setenv("nnUNet_dpu_teacher", teacher.output_folder)
+    for name, inherits in {"DPU": False, "DPUKD": True}.items():
+        student = space.train(name, network="fast", downsamplings=1, inherit=inherits, epochs=1)
+        losses.append(student.record["terms"][0]["supervised"])
+    assert losses[1] < losses[0] - 0.5

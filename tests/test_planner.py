@@ -14,6 +14,7 @@ from nnunetv2.run.run_training import maybe_load_checkpoint
 from toys import CPU, heart, make_setup, read, stock_predictor
 
 from nnunet_dpu.errors import DPUError
+from nnunet_dpu.files import read_json
 from nnunet_dpu.trainers import student
 from nnunet_dpu.trainers.planner import augmentation_strength
 from nnunet_dpu.trainers.symmetry import mirror_pairs
@@ -80,7 +81,7 @@ def test_augmentation_grows_with_the_schedule_and_falls_with_the_data():
             *nnUNetTrainerDPUFast.plan(planned([256, 224], [1.0, 1.0], **settings)), CPU, voxels
         )
 
-    assert strength(1e8, minutes=0.1) < strength(1e8, minutes=5) < strength(1e7, minutes=5) <= 1
+    assert strength(1e7, minutes=0.1) < strength(1e7, minutes=5) < strength(5e6, minutes=5) <= 1
     assert strength(1e8, epochs=1) < strength(1e8)
 
 
@@ -145,4 +146,4 @@ def test_the_final_validation_of_many_classes_gives_nnunets_masks(workspace, tmp
     ours, theirs = (read(folder / "case0.nii.gz") for folder in (Path(trainer.output_folder, "validation"), tmp_path))
     assert len(np.unique(theirs)) > 2
     assert (ours == theirs).mean() > 0.995
-    assert "Mean Validation Dice:  0." in Path(trainer.log_file).read_text()
+    assert read_json(Path(trainer.output_folder, "validation/summary.json"))["mean"]["3"]["Dice"] > 0.5

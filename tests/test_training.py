@@ -126,6 +126,15 @@ def test_resuming_mid_epoch_gives_the_uninterrupted_result(workspace, tmp_path, 
     torch.testing.assert_close(found["dpu"]["method_state"], expected["dpu"]["method_state"], atol=0, rtol=0)
 
 
+def test_a_training_under_a_live_ensemble_resumes_on_stored_answers(workspace):
+    space = workspace()
+    space.teacher(0), space.teacher(1, seed=1)
+    live = interrupted(space, fold="all", teacher_interval=1)
+    trainer = resumed(space, fold="all")
+    assert [each.stepper.objective.method.projections[0].out_features for each in (live, trainer)] == [16, 8]
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {0, 2, 6}
+
+
 def test_a_changed_teacher_stops_a_resume(workspace):
     space = workspace()
     space.teacher()

@@ -1,6 +1,5 @@
 """The teacher's stored answers: one file a case, named by the teacher's weights and the case's voxels."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ import blosc2
 import numpy as np
 import torch
 
-from nnunet_dpu.files import atomic
+from nnunet_dpu.files import atomic, file_digest
 from nnunet_dpu.losses.answers import unpack
 from nnunet_dpu.runtime.resampling import Resize
 from nnunet_dpu.runtime.restoration import restore
@@ -63,8 +62,7 @@ class Answers:
 
     def path(self, image: Path) -> Path:
         """Where the answer to a preprocessed image's file is, if there is one."""
-        with image.open("rb") as file:
-            return self.folder / f"{hashlib.file_digest(file, 'sha1').hexdigest()}.b2nd"
+        return self.folder / f"{file_digest(image)[:40]}.b2nd"
 
 
 def read_answer(path: Path) -> Answer:
@@ -106,6 +104,17 @@ def slabs(shape: Sequence[int], heads: int) -> list[slice]:
     """Parts of the first axis that are small enough to hold every head."""
     depth = max(SLAB_VALUES // (heads * math.prod(shape[1:])), 1)
     return [slice(top, min(top + depth, shape[0])) for top in range(0, shape[0], depth)]
+
+
+def labels_of(answer: Answer, spec: ModelSpec) -> np.ndarray:
+    """The teacher's labels (z, y, x), on the network's grid. Of regions, the last that is there wins."""
+    labels, values = np.empty(answer.best.shape[1:], np.int16), np.array([0] * spec.regions + spec.head_labels)
+    for slab in slabs(labels.shape, len(answer.best)):
+        best = unpack(torch.from_numpy(answer.best[:, slab]), len(spec.head_labels))
+        labels[slab] = values[
+            torch.where(best.scores > 0, best.heads + 1, 0).amax(0) if spec.regions else best.heads[0]
+        ]
+    return labels
 
 
 def restore_answer(answer: Answer, back: Resize, spec: ModelSpec, mask: np.ndarray) -> None:

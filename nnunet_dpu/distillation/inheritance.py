@@ -6,6 +6,7 @@ the pruned layers before it give (after He et al. 2017, doi:10.1109/ICCV.2017.15
 
 from contextlib import ExitStack
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import TypeGuard
 
@@ -23,12 +24,14 @@ RIDGE = 0.01
 
 
 def can_pass_on(teacher: nn.Module, student: DPUNet) -> TypeGuard[DPUNet]:
-    """Whether the teacher is the student's twin, or a DPU-Net that differs only in being wider."""
+    """Whether the teacher is the student's twin, or a DPU-Net that differs only in being wider or deeper."""
     if not isinstance(teacher, DPUNet):
         return False
     ours, theirs = student.spec, teacher.spec
+    stages = len(ours.widths)
+    shared = replace(theirs, **{key: getattr(theirs, key)[:stages] for key in ("kernels", "strides", "blocks")})
     return ours == theirs or (
-        vars(ours) | {"widths": theirs.widths} == vars(theirs)
+        replace(ours, widths=theirs.widths) == shared
         and ours.encoder == "unet"
         and "esp" not in ours.blocks
         and all(a <= b for a, b in zip(ours.widths, theirs.widths))

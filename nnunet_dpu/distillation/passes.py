@@ -48,7 +48,7 @@ class Passes:
         missing, started = [question for question in questions if not question[0].exists()], time.monotonic()
         examiner = self.examiner() if missing else None
         for index, question in enumerate(missing):
-            if examiner is None or (time.monotonic() - started) * (index + 1) > seconds * index > 0:
+            if examiner is None or (index and (time.monotonic() - started) * (index + 1) > seconds * index):
                 return
             self.ask(examiner, question, 0, f"case {index + 1} of {len(missing)}")
 

@@ -1,6 +1,5 @@
 """A raw dataset, its splits, and the rule that keeps a teacher from leaking its student's validation cases."""
 
-import functools
 import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +11,7 @@ from nnunetv2.utilities.crossval_split import generate_crossval_split
 from nnunetv2.utilities.utils import get_filenames_of_train_images_and_targets
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.files import read_json
+from nnunet_dpu.files import file_digest, read_json
 from nnunet_dpu.runtime.cases import Case, find_cases
 from nnunet_dpu.trained.location import Location
 from nnunet_dpu.trained.model import Setup, TrainedModel
@@ -155,13 +154,6 @@ def teaching_folds(teacher: Location, fold: str, splits: Splits) -> tuple[Locati
 
 def case_digest(case: Case, labels: Path | None = None) -> str:
     """A hash of the content of a case's files and, if given, of its label file."""
-    scans = [_file_digest(file, file.stat().st_ctime_ns) for file in case.files]
     return hashlib.sha256(
-        repr([scans, labels and _file_digest(labels, labels.stat().st_ctime_ns)]).encode()
+        repr([list(map(file_digest, case.files)), labels and file_digest(labels)]).encode()
     ).hexdigest()
-
-
-@functools.lru_cache(2**16)
-def _file_digest(file: Path, changed: int) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()

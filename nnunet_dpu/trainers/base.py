@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -69,7 +70,9 @@ class DPUTrainer(StudentHooks):
             self.record["seconds"] = ranks.agreed(time.monotonic() - started)
             self.print_to_log_file("The student starts from the teacher's weights.")
         elif self.settings.method is None:
-            raise DPUError('"inherit" needs a teacher that differs from the student only in being wider.')
+            raise DPUError('"inherit" needs a teacher that differs from the student only in being wider or deeper.')
+        elif isinstance(teacher, DPUNet):
+            self.print_to_log_file("The student cannot start from this teacher's weights: its design is another.")
 
     def _make_batches(self, teacher: TrainedModel | None) -> Batches:
         settings, plans, plan = self.settings, self.configuration_manager, self.student_plan
@@ -159,12 +162,23 @@ class DPUTrainer(StudentHooks):
         self.optimizer = build_optimizer(settings, self.student, self._method.parameters())
         self.stepper = Stepper(self.network, objective, self.optimizer, self.device)
         if self._resumed is not None:
-            self._method.load_state_dict(self.record["method_state"])
-            self.optimizer.load_state_dict(self._resumed["optimizer_state"])
+            self._restore_method_and_optimizer(self.record["method_state"], self._resumed["optimizer_state"])
             if self._resumed["grad_scaler_state"]:
                 self.stepper.scaler.load_state_dict(self._resumed["grad_scaler_state"])
         self.schedule = Schedule(settings, step=self.record.get("step", 0), seconds=self.record.get("seconds", 0.0))
         self._saved_at = self._plotted_at = self.schedule.seconds
+
+    def _restore_method_and_optimizer(self, method: dict[str, Tensor], optimizer: dict[str, Any]) -> None:
+        """A live ensemble's projections have other shapes than those for stored answers. They then start afresh."""
+        shapes = [{name: each.shape for name, each in state.items()} for state in (method, self._method.state_dict())]
+        if shapes[0] == shapes[1]:
+            self._method.load_state_dict(method)
+        else:  # `build_optimizer` puts a method's parameters first in the second group.
+            group, fresh = optimizer["param_groups"][1], len(list(self._method.parameters()))
+            group["params"] = [-1 - index for index in range(fresh)] + group["params"][len(method) :]
+            kept = {*optimizer["param_groups"][0]["params"], *group["params"]}
+            optimizer["state"] = {index: state for index, state in optimizer["state"].items() if index in kept}
+        self.optimizer.load_state_dict(optimizer)
 
     def run_training(self) -> None:
         if self._resumed is not None and Path(self.output_folder, "checkpoint_final.pth").exists():

@@ -41,7 +41,10 @@ def store_answers(
     With `every_case`, only further folds and mirrorings are limited. With no time, or if `resumed`, what is stored
     is enough.
     """
-    paths = [answers.path(cases.file(name)) for name in cases.names]
+    paths = []
+    for name in cases.names:
+        paths.append(answers.path(cases.file(name)))
+        passes.report(f"Looking for stored answers: case {len(paths)} of {len(cases)}")
     order = ranks.share(np.random.default_rng(0).permutation(len(paths)).tolist())
     questions = [(paths[index], partial(cases.read, cases.names[index])) for index in order]
     if not ranks.agreed((resumed or not seconds) and any(path.exists() for path in paths)):

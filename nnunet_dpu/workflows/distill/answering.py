@@ -6,13 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from nnunet_dpu.distillation.answers import Answer, Answers, read_answer, restore_answer
+from nnunet_dpu.distillation.answers import Answer, Answers, labels_of, read_answer, restore_answer
 from nnunet_dpu.distillation.passes import Passes, Question
 from nnunet_dpu.evaluation.measurement import Measurement
 from nnunet_dpu.files import atomic
-from nnunet_dpu.losses.answers import unpack
 from nnunet_dpu.runtime.batch import mask_path
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.channels import as_model_takes
@@ -63,11 +61,7 @@ class Answering:
             if case.name not in self._labels and self.is_answered(case):
                 self._progress(f"Labelling case {index + 1} of {len(cases)}")
                 for name in self.frames(case):
-                    best = unpack(torch.from_numpy(self._answer(name).best[:]), len(self._spec.head_labels))
-                    heads = (
-                        torch.where(best.scores > 0, best.heads + 1, 0).amax(0) if self._spec.regions else best.heads[0]
-                    )
-                    self.stored.save_labels(name, np.array([0] * self._spec.regions + self._spec.head_labels)[heads])
+                    self.stored.save_labels(name, labels_of(self._answer(name), self._spec))
 
     def masks(self, cases: Sequence[Case], folder: Path) -> Measurement:
         """Write the answers as masks on the scans' own grids. The seconds are those that the answers took."""

@@ -25,6 +25,7 @@ class Budget:
         teacher_share: The most that the teacher's passes get, unless the fewest usable cases take more.
         teacher_case: One pass of the teacher over a typical case.
         student_case: The student's prediction of one.
+        preprocessing: For all the labelled cases that still need it.
         step: One training step.
         training: How many cases there are to learn from.
         held_out: How many there are to judge on.
@@ -40,6 +41,7 @@ class Budget:
     training: int
     held_out: int
     answered: int = 0
+    preprocessing: float = 0.0
 
     @property
     def judged(self) -> int:
@@ -66,7 +68,13 @@ class Budget:
         """The smallest budget in which training gets a third of the time, and some hundred steps."""
         judged = min(self.held_out, MIN_CASES)
         asked = max(judged + min(self.training, FEWEST_TAUGHT) - self.answered, 0)
-        fixed = self.spent + asked * self.teacher_case + EXPORT_SECONDS + judged * STUDENT_RUNS * self.student_case
+        fixed = (
+            self.spent
+            + self.preprocessing
+            + asked * self.teacher_case
+            + EXPORT_SECONDS
+            + judged * STUDENT_RUNS * self.student_case
+        )
         return fixed + max(fixed / 2, FEWEST_STEPS * self.step)
 
     def require_enough(self) -> None:
@@ -75,7 +83,8 @@ class Budget:
             raise DPUError(
                 f"A budget of {self.seconds:.0f} s cannot give a usable student here: the teacher takes about "
                 f"{self.teacher_case:.2g} s a scan, and a training step {self.step:.2g} s. "
-                f"Give it --budget {math.ceil(1.2 * self.least / 60)}m or more."
+                + f"Preprocessing takes {self.preprocessing:.0f} s. " * (self.preprocessing > 1)
+                + f"Give it --budget {math.ceil(1.2 * self.least / 60)}m or more."
             )
 
     def for_training(self, spent: float) -> float:

@@ -8,12 +8,14 @@ import torch
 
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.runtime.channels import as_model_takes
+from nnunet_dpu.runtime.engine import usable_cores
 from nnunet_dpu.runtime.findings import geometry
 from nnunet_dpu.trainers import ranks
 from nnunet_dpu.trainers.planner import expected_minutes
 from nnunet_dpu.workflows.distill.answering import Answering
 from nnunet_dpu.workflows.distill.budget import Budget
 from nnunet_dpu.workflows.distill.job import Inputs
+from nnunet_dpu.workflows.distill.preprocessing import MAX_THREADS
 
 SIZED_CASES = 8
 
@@ -41,8 +43,22 @@ def measure_budget(inputs: Inputs, answering: Answering, seconds: float, started
         training=len(split.training),
         held_out=len(split.validation),
         answered=int(ranks.agreed(sum(map(answering.is_answered, [*split.validation, *split.training])))),
+        preprocessing=ranks.agreed(_preprocessing_seconds(inputs, answering) if ranks.index() == 0 else 0),
         spent=ranks.agreed(time.monotonic() - started),
     )
+
+
+def _preprocessing_seconds(inputs: Inputs, answering: Answering) -> float:
+    """From the second of two labelled cases, since the first also loads the readers."""
+    labels, seconds = inputs.split.labels, 0.0
+    missing = [
+        c for c in inputs.split.training if c.name in labels and answering.stored.stored(c, labels[c.name]) is None
+    ]
+    for case in missing[:2]:
+        start = time.monotonic()
+        answering.frames(case)
+        seconds = time.monotonic() - start
+    return seconds * len(missing[2:]) / min(usable_cores(), MAX_THREADS)
 
 
 @torch.no_grad()

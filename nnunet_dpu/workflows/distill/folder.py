@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.files import atomic, read_json, write_json
+from nnunet_dpu.files import atomic, file_digest, read_json, write_json
 from nnunet_dpu.trainers import ranks
 
 QUIET_SECONDS = 10
@@ -71,13 +71,13 @@ class WorkFolder:
     def refuse_replacing(self, *outputs: Path) -> None:
         """Stop if one of `outputs` exists, and is not what a run in this folder wrote there."""
         for output in outputs:
-            if output.exists() and (output.is_dir() or _digest(output) not in self._written()):
+            if output.exists() and (output.is_dir() or file_digest(output) not in self._written()):
                 raise DPUError(f"{output} exists already, and this job did not write it. Move it, or choose another.")
 
     def publish(self, files: Mapping[Path, Path]) -> None:
         """Copy finished files out of this folder, each to its target."""
         self.refuse_replacing(*files.values())
-        write_json(self.path / "written.json", sorted({*self._written(), *map(_digest, files)}))
+        write_json(self.path / "written.json", sorted({*self._written(), *map(file_digest, files)}))
         for source, target in files.items():
             target.parent.mkdir(parents=True, exist_ok=True)
             with atomic(target, durable=True) as partial:
@@ -85,7 +85,3 @@ class WorkFolder:
 
     def _written(self) -> list[str]:
         return read_json(file) if (file := self.path / "written.json").exists() else []
-
-
-def _digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()

@@ -100,7 +100,7 @@ def with_settings(setup: Setup, settings: dict[str, Any]) -> Setup:
     configuration = {
         key: value
         for key, value in setup.configuration.configuration.items()
-        if key not in ("inherits_from", "next_stage")
+        if key not in ("inherits_from", "next_stage") and not key.startswith("dpu_")
     }
     plans = setup.plans.plans | {"configurations": {setup.configuration_name: configuration | {"dpu": settings}}}
     return replace(setup, plans=PlansManager(plans))

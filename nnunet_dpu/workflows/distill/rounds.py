@@ -7,6 +7,7 @@ from typing import Any
 
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.trained.checkpoint import load_checkpoint
+from nnunet_dpu.trained.location import FINAL
 from nnunet_dpu.trained.model import TrainedModel
 from nnunet_dpu.trainers import ranks
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFastMAVKD as Trainer
@@ -45,8 +46,11 @@ class Rounds:
         return [Round(**fields) for fields in read_json(self._file)] if self._file.exists() else []
 
     def covers(self, budget: float | None) -> bool:
-        """Whether the last round had this budget or a larger one."""
-        return any((each.budget or math.inf) >= (budget or math.inf) for each in self.all()[-1:])
+        """Whether the last round had this budget, or has finished a larger one."""
+        if not (rounds := self.all()):
+            return False
+        last, finished = rounds[-1].budget, any(self.folder.glob(f"*/*/fold_{len(rounds) - 1}/{FINAL}"))
+        return last == budget or (finished and (last or math.inf) > (budget or math.inf))
 
     def begin(self, new: Round) -> None:
         """Record a further round."""
@@ -78,7 +82,7 @@ class Rounds:
             folds = (Path(trainer.output_folder_base, f"fold_{number}") for number in range(len(earlier)))
             before = [load_checkpoint(file, file) for file in map(newest_checkpoint, folds) if file]
             if before:
-                logger.info("Going on from the student of the earlier, smaller budget.")
+                logger.info("Going on from the student of the earlier budget.")
                 trainer.initialize()
                 trainer.student.load_state_dict(before[-1]["network_weights"])
             student = train(trainer, inputs.teacher)

@@ -49,7 +49,7 @@ def run_job(job: Job, started: float | None = None) -> tuple[dict[str, Any], Pat
     with _device(job) as device, naming_a_full_disk(work.path, job.output):
         inputs = open_inputs(job, work.path, device)
         with work.locked():
-            stored = PreprocessedCases(work.path / "preprocessed", inputs.setup, inputs.spec)
+            stored = PreprocessedCases(work.path / "cases", inputs.setup, inputs.spec)
             answering = Answering(inputs, stored, answers_of(inputs.digest, work.path))
             identity = (
                 inputs.digest,
