@@ -51,7 +51,19 @@ def assert_matches_stock(space, folder, folds, *options):
     model, stock, ours = (space.root / name for name in ("model.onnx", "stock", "ours"))
     assert cli("export", folder, "-o", model, "--precision", "fp32") == 0
     assert (
-        cli("predict", "-m", model, "-i", space.raw / "imagesTr", "-o", ours, "--probabilities", "--mirror", *options)
+        cli(
+            "predict",
+            "-m",
+            model,
+            "-i",
+            space.raw / "imagesTr",
+            "-o",
+            ours,
+            "--probabilities",
+            "--keep-islands",
+            "--mirror",
+            *options,
+        )
         == 0
     )
     stock.mkdir()

@@ -126,17 +126,17 @@ def test_a_sample_of_cells_keeps_the_loss_and_its_gradient(dice):
     gain = torch.tensor(6.0, requires_grad=True)
     logits = gain * reference.masks.roll(1, 2) + torch.randn(reference.masks.shape)
     losses = [supervised_loss(logits, reference, dice)]
-    for phase in np.arange(0.1, 1, 0.2):
+    for phase in np.arange(0.025, 1, 0.05):
         cells, sample = sample_cells(reference, (2, 2, 2), phase)
         picked = replace(reference, answers=logits).at(cells, (2, 2, 2), cells).answers
-        assert picked.numel() <= 16 * reference.labels.numel()
+        assert picked.numel() <= 8 * reference.labels.numel()
         losses.append(supervised_loss(picked, sample, dice))
     whole, *sampled = ([loss.item(), torch.autograd.grad(loss, gain, retain_graph=True)[0].item()] for loss in losses)
     assert np.mean(sampled, 0) == pytest.approx(whole, rel=0.08 if dice.weights else 0.04)
 
 
 def test_few_classes_are_scored_at_every_voxel():
-    reference = classes(organs(16), 16)
+    reference = classes(organs(8), 8)
     assert sample_cells(reference, (2, 2, 2), 0.5) == (None, reference)
 
 

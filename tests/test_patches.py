@@ -19,7 +19,7 @@ seeds = st.integers(0, 1000)
 @given(seeds, st.sampled_from([2, 3]))
 def test_warping_matches_scipy(seed, axes):
     rng, size = np.random.default_rng(seed), [6, 8, 10]
-    volumes = rng.choice([0, 7, 117], size=(2, 1, 6 if axes == 2 else 13, 14, 17))
+    volumes = rng.integers(118, size=(2, 1, 6 if axes == 2 else 13, 14, 17))
     middle = (np.array(volumes.shape[-axes:]) / 2.1).reshape(-1, *[1] * axes)
     knots = np.stack([Augmentation.of(1, np.pi).knots(rng, size[-axes:]) + middle for _ in volumes])
     found = warp(torch.tensor(volumes).float(), torch.tensor(volumes), knots, size)
@@ -28,14 +28,9 @@ def test_warping_matches_scipy(seed, axes):
         positions[-axes:] = np.stack(
             [zoom(k, np.divide(size[-axes:], k.shape), order=1, mode="nearest") for k in knots[index]]
         ).reshape(axes, -1, *size[1:])
-        linear, *shares = (
-            map_coordinates(values * 1.0, positions, order=1, mode="nearest")
-            for values in (volume[0], *(volume[0] == label for label in (0, 7, 117)))
-        )
+        linear, nearest = (map_coordinates(volume[0] * 1.0, positions, order=n, mode="nearest") for n in (1, 0))
         np.testing.assert_allclose(found[0][index, 0], linear, atol=2e-3)
-        for label, share in zip((0, 7, 117), shares):
-            assert (found[1][index, 0][share > 0.501] == label).all()
-            assert (found[1][index, 0][share == 0] != label).all()
+        assert (found[1][index, 0].numpy() == nearest).mean() > 0.99
 
 
 @pytest.mark.parametrize(("dimensions", "in_plane"), [(2, True), (3, True), (3, False)])
@@ -112,7 +107,7 @@ def test_no_tensor_of_a_step_holds_every_class_at_every_voxel(workspace):
     with Operations() as epoch:
         trainer._run_epoch()
     assert list(trainer.record["terms"][0]) == ["supervised", "kd", "avkd"]
-    assert epoch.largest <= 16 * trainer.batch_size * 8 * 64 * 64
+    assert epoch.largest <= 8 * trainer.batch_size * 8 * 64 * 64
 
 
 @pytest.mark.parametrize("taught", [False, True])

@@ -43,7 +43,7 @@ def main() -> None:
 
     scans, model = raw / "imagesTs", output / "model.onnx"
     run("nnunet-dpu", "export", results / f"{trainer}__nnUNetPlans__2d", "-o", model)
-    run("nnunet-dpu", "predict", "-m", model, "-i", scans, "-o", output / "ours")
+    run("nnunet-dpu", "predict", "-m", model, "-i", scans, "-o", output / "ours", "--keep-islands")
     # Neither side mirrors: nnunet-dpu does so only with --mirror.
     stock = ["-d", 27, "-c", "2d", "-f", 0, "-tr", trainer, "-device", options.device, "--disable_tta"]
     run("nnUNetv2_predict", "-i", scans, "-o", output / "stock", *stock)

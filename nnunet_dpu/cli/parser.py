@@ -77,6 +77,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, required=True, help="the folder for the masks")
     add("--mirror", action="store_true", help="average over mirrored inputs, as nnU-Net does; 4 to 8 times slower")
     add("--sliding-window", action="store_true", help="use nnU-Net's windows even for a student, which needs none")
+    add("--keep-islands", action="store_true", help="skip the model's postprocessing")
     add("--probabilities", action="store_true", help="also write each case's probabilities as .npz")
     add("--skip-finished", action="store_true", help="leave out cases whose mask exists")
     add("--threads", type=int, help="CPU threads (default: all)")

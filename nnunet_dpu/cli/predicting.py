@@ -26,6 +26,7 @@ def predict(options: Namespace) -> int:
         threads=options.threads,
         mirror=options.mirror,
         sliding_window=options.sliding_window,
+        postprocess=not options.keep_islands,
     )
     spec = segmenter.spec
     pictures = spec.reader == "pixels"

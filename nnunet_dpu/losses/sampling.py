@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nnunet_dpu.losses.reference import Reference, by_cell
 
-DENSE_HEADS = 16
+DENSE_HEADS = 8
 """Up to so many heads, every voxel is scored. With more, so few that the logits stay as many."""
 FEWEST_CELLS = 256
 

@@ -63,11 +63,11 @@ class Augmentation:
 
 
 def warp(images: Tensor, maps: Tensor, knots: np.ndarray, size: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Resample a batch to `size`: images linearly, and maps from a neighbour that has the winning label.
+    """Resample a batch to `size`: images linearly, and maps of labels from the nearest voxel.
 
     Args:
         images: (batch, channel, z, y, x), two voxels or more along each warped axis. Beyond it, the edge repeats.
-        maps: (batch, map, z, y, x), the labels first.
+        maps: (batch, map, z, y, x).
         knots: (batch, axis, *knots): their positions in `images`, in voxels. With two axes, slices are warped alike.
         size: (z, y, x).
     """
@@ -81,35 +81,9 @@ def warp(images: Tensor, maps: Tensor, knots: np.ndarray, size: Sequence[int]) -
     positions = positions.clamp_(torch.zeros_like(last), last)
     grid = (positions * (2 / last) - 1).flip(1).movedim(1, -1)
     images = functional.grid_sample(images.reshape(count, -1, *extent), grid, align_corners=True)
-    maps = maps.view(count, maps.shape[1], -1, math.prod(extent))
-    below = positions.floor().minimum(last - 1)
-    sources = _winners(maps[:, 0], below.flatten(2).long(), (positions - below).flatten(2), extent)
-    maps = maps.gather(3, sources[:, None].expand(-1, maps.shape[1], -1, -1))
+    nearest = torch.zeros_like(positions[:, 0], dtype=torch.int64)
+    for length, along in zip(extent, positions.unbind(1)):
+        nearest = nearest * length + (along + 0.5).long()
+    rows = maps.view(count, -1, math.prod(extent))
+    maps = rows.gather(2, nearest.view(count, 1, -1).expand(-1, rows.shape[1], -1))
     return images.view(count, -1, *size), maps.view(count, -1, *size)
-
-
-def _winners(labels: Tensor, below: Tensor, beyond: Tensor, extent: Sequence[int]) -> Tensor:
-    """For each position, a neighbour whose label weighs the most under linear interpolation.
-
-    That keeps borders smooth, as interpolating each label on its own does, at a cost that the classes do not change.
-    It is exact wherever a label has a majority: that is found in one pass, by the vote of Boyer and Moore.
-
-    Args:
-        labels: (batch, slice, voxel), flat over `extent`.
-        below: (batch, axis, position): the lowest neighbour.
-        beyond: In the same shape, from 0 to 1: how far the position is from that.
-        extent: The size along each axis.
-    """
-    corner, neighbours = torch.zeros_like(below[:, :1]), [(0, torch.ones_like(beyond[:, :1]))]
-    for length, low, share in zip(extent, below.split(1, 1), beyond.split(1, 1)):
-        corner, sides = corner * length + low, list(enumerate([1 - share, share]))
-        neighbours = [(offset * length + step, weight * side) for offset, weight in neighbours for step, side in sides]
-    corner = corner.expand(-1, labels.shape[1], -1)
-    leader, lead, source = labels.gather(2, corner), neighbours[0][1], torch.zeros_like(corner, dtype=torch.int32)
-    for offset, weight in neighbours[1:]:
-        label = labels[..., offset:].gather(2, corner)
-        lead = torch.addcmul(lead, weight, (label == leader).float().mul_(2).sub_(1))
-        overtaken = lead < 0
-        leader, lead = label.where(overtaken, leader), lead.abs_()
-        source.masked_fill_(overtaken, offset)
-    return corner + source

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import brentq
 
 from nnunet_dpu.architectures.spec import NetworkSpec
 from nnunet_dpu.errors import DPUError
@@ -74,7 +73,7 @@ def plan_student(settings: Settings, setup: Setup, device: torch.device, *, live
     wanted = settings.patch_size or planned.patch_size
     if device.type == "cpu" and not settings.patch_size and not live:
         affordable = (settings.minutes or 0) * _rate(device) / ENOUGH_STEPS / (2 * density)
-        wanted = _shrunk(wanted, planned.spacing, max(CPU_PATCH_VOXELS, affordable))
+        wanted = _shrunk(wanted, max(CPU_PATCH_VOXELS, affordable))
     network = _network(design, settings, setup, wanted)
     stride = np.prod(network.strides, 0)
     patch = settings.patch_size or (np.maximum(np.round(wanted / stride), 1) * stride).astype(int).tolist()
@@ -131,16 +130,10 @@ def _design(settings: Settings, setup: Setup) -> Design:
     )
 
 
-def _shrunk(patch: Sequence[int], spacing: Sequence[float], voxels: float) -> list[int]:
-    """At most about so many voxels, cut from the axes that are longest in millimetres."""
-    if math.prod(patch) <= voxels:
-        return list(patch)
-
-    def capped(length: float) -> np.ndarray:
-        return np.minimum(patch, length / np.array(spacing))
-
-    longest = max(np.multiply(patch, spacing))
-    return capped(brentq(lambda length: capped(length).prod() - voxels, 0, 2 * longest)).round().astype(int).tolist()
+def _shrunk(patch: Sequence[int], voxels: float) -> list[int]:
+    """At most so many voxels, cut from the longest axes."""
+    side = next(side for side in range(max(patch), 0, -1) if np.minimum(patch, side).prod() <= voxels)
+    return np.minimum(patch, side).tolist()
 
 
 def _network(design: Design, settings: Settings, setup: Setup, patch: Sequence[int]) -> NetworkSpec:
