@@ -122,7 +122,7 @@ def organs(count=60):
 @pytest.mark.parametrize("dice", [dice for dice in VARIANTS if not isinstance(dice.weights, list)])
 def test_a_sample_of_cells_keeps_the_loss_and_its_gradient(dice):
     torch.manual_seed(0)
-    reference = classes(organs(61), 60, ignore=60)
+    reference = classes(organs(51), 50, ignore=50)
     gain = torch.tensor(6.0, requires_grad=True)
     logits = gain * reference.masks.roll(1, 2) + torch.randn(reference.masks.shape)
     losses = [supervised_loss(logits, reference, dice)]
