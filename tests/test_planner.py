@@ -15,7 +15,7 @@ from toys import CPU, heart, make_setup, read, stock_predictor
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json
-from nnunet_dpu.trainers import student
+from nnunet_dpu.trainers import hooks
 from nnunet_dpu.trainers.planner import augmentation_strength
 from nnunet_dpu.trainers.symmetry import mirror_pairs
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPU, nnUNetTrainerDPUFast
@@ -124,7 +124,7 @@ def test_left_and_right_are_never_mirrored_and_a_resume_keeps_the_plan(workspace
 
 
 def test_progress_shows_within_an_epoch(workspace, monkeypatch):
-    monkeypatch.setattr(student, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(hooks, "QUIET_SECONDS", 0)
     assert "Epoch 0, step 1: supervised" in Path(workspace().train("DPUFast").log_file).read_text()
 
 

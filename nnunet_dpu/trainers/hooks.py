@@ -1,4 +1,4 @@
-"""A student as nnU-Net sees it: planned, built, restored and validated. `base.py` adds the training."""
+"""A student as nnU-Net sees it: planned, built, restored and validated. `startup.py` prepares its training."""
 
 import os
 import time
