@@ -74,7 +74,7 @@ def _write_teacher(folder: Path, plans: dict, dataset: dict, folds: int) -> None
 
 
 def train(folder: Path, results: Path) -> None:
-    """The network's share is its forward passes, and its backward passes from the heads' inputs on."""
+    """The network's share is its forward and backward passes, without the loss's."""
     plans, dataset = (
         read_json(folder / "preprocessed" / DATASET / f"{name}.json") for name in ("nnUNetPlans", "dataset")
     )
@@ -87,13 +87,13 @@ def train(folder: Path, results: Path) -> None:
         if trainer.student.training:
             marks.append(time.perf_counter())
 
-    def before_backward(_: object, inputs: tuple[torch.Tensor]) -> None:
-        if inputs[0].requires_grad:
-            inputs[0].register_hook(mark)
+    def before_backward(_: object, __: object, logits: torch.Tensor) -> None:
+        if logits.requires_grad:
+            logits.register_hook(mark)
 
     trainer.student.register_forward_pre_hook(mark)
     trainer.student.register_forward_hook(mark)
-    trainer.student.decoder.seg_layers[0].register_forward_pre_hook(before_backward)
+    trainer.student.decoder.seg_layers[-1].register_forward_hook(before_backward)
     next(trainer.student.parameters()).register_hook(mark)
     trainer.run_training()
     seconds, spans = trainer.record["seconds"], np.diff(np.reshape(marks, (-1, 2)))

@@ -24,7 +24,7 @@ CONFIGURATIONS = {
     "2d": ("DPUMAVKD", 0, {}),
     "3d_fullres, anisotropic": ("DPUFastMAVKD", 0, {"dimensions": 3}),
     "3d_lowres, CT, transposed": (
-        "DPUMAVKD",
+        "DPUFastMAVKD",
         0,
         {
             "dimensions": 3,

@@ -13,6 +13,7 @@ from nnunetv2.experiment_planning.experiment_planners.network_topology import ge
 from nnunetv2.run.run_training import maybe_load_checkpoint
 from toys import CPU, heart, make_setup, read, stock_predictor
 
+from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json
 from nnunet_dpu.trainers import hooks
@@ -73,6 +74,16 @@ def test_capacity_follows_the_classes_and_the_patch_the_schedule():
 @pytest.mark.parametrize(("patch", "first_stride"), [([56, 40], [1, 1]), ([64, 40], [2, 2])])
 def test_fast_keeps_the_full_resolution_of_a_small_image(patch, first_stride):
     assert nnUNetTrainerDPUFast.plan(planned(patch, [1.0, 1.0]))[1].network.strides[0] == first_stride
+
+
+def test_only_ct_is_windowed():
+    setup = make_setup(channels=2, normalization_schemes=["CTNormalization", "ZScoreNormalization"])
+    spec, ramp = nnUNetTrainerDPUFast.plan(setup)[1].network, torch.linspace(-6, 6, 121).expand(1, 2, 1, -1)
+    ct, other = DPUNet(spec, 2, 4).window(ramp)[0, :, 0].diff() * 10
+    assert ct.argmax() in (59, 60)
+    assert 1 < ct.min() < 1.1 < 4 < ct.max()
+    torch.testing.assert_close(other, torch.ones(120))
+    assert nnUNetTrainerDPUFast.plan(make_setup())[1].network.windows is None
 
 
 def test_augmentation_grows_with_the_schedule_and_falls_with_the_data():

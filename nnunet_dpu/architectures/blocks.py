@@ -7,6 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
+WINDOW_GAIN = 3
+
 
 def convolution(inputs: int, outputs: int, kernel: Sequence[int], **options: object) -> nn.Conv2d | nn.Conv3d:
     """A convolution with as many axes as `kernel`."""
@@ -86,6 +88,25 @@ class ESPBlock(nn.Module):
         first, *dilated = (branch(reduced) for branch in self.branches)
         out = torch.cat([first, *accumulate(dilated)], 1)
         return self.finish(out + x if self.residual else out)
+
+
+class SoftWindow(nn.Module):
+    """A radiologist's window with soft edges: steep within `width` of the `centre`, and the identity's slope beyond.
+
+    In CT, bone and air take up most of the range, and organs differ by a few percent of it.
+    """
+
+    centres: Tensor
+    widths: Tensor
+
+    def __init__(self, windows: Sequence[Sequence[float]], dimensions: int) -> None:
+        super().__init__()
+        for name, values in zip(("centres", "widths"), zip(*windows)):
+            self.register_buffer(name, torch.tensor(values).view(1, -1, *[1] * dimensions), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        offset = x - self.centres
+        return x + offset / (offset.abs() + self.widths.clamp_min(1e-6)) * (WINDOW_GAIN * self.widths.sign())
 
 
 class SubPixelHead(nn.Module):

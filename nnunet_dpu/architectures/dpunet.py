@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnunet_dpu.architectures.blocks import BLOCKS, SubPixelHead, channels_last, pointwise
+from nnunet_dpu.architectures.blocks import BLOCKS, SoftWindow, SubPixelHead, channels_last, pointwise
 from nnunet_dpu.architectures.encoders import MobileNetEncoder, UNetEncoder
 from nnunet_dpu.architectures.spec import NetworkSpec
 
@@ -96,6 +96,7 @@ class DPUNet(nn.Module):
     def __init__(self, spec: NetworkSpec, channels: int, classes: int, *, deep_supervision: bool = False) -> None:
         super().__init__()
         self.spec = spec
+        self.window = SoftWindow(spec.windows, len(spec.kernels[0])) if spec.windows else nn.Identity()
         self.encoder = (UNetEncoder if spec.encoder == "unet" else MobileNetEncoder)(spec, channels)
         self.decoder = Decoder(spec, self.encoder.widths, classes, deep_supervision)
         self.to(memory_format=channels_last(len(spec.kernels[0])))  # type: ignore[call-overload]
@@ -107,7 +108,7 @@ class DPUNet(nn.Module):
 
         With `cells`, each map holds only those cells, stacked along its first spatial axis.
         """
-        scales = self.decoder(self.encoder(x), with_features or self.decoder.deep_supervision, cells)
+        scales = self.decoder(self.encoder(self.window(x)), with_features or self.decoder.deep_supervision, cells)
         if with_features:
             return scales
         return scales.logits if self.decoder.deep_supervision else scales.logits[0]

@@ -22,6 +22,7 @@ class NetworkSpec:
         blocks: The kind of block, in the encoder and the decoder alike.
         encoder: `unet` mirrors the decoder; the others are timm encoders.
         fusion: How the decoder joins a skip connection.
+        windows: For each input channel, the centre and the width of a `SoftWindow`. A width of 0 leaves it as it is.
     """
 
     kernels: Sequence[Sequence[int]]
@@ -30,3 +31,4 @@ class NetworkSpec:
     blocks: Sequence[Block]
     encoder: Encoder
     fusion: Fusion
+    windows: Sequence[Sequence[float]] | None = None

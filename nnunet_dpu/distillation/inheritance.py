@@ -31,7 +31,7 @@ def can_pass_on(teacher: nn.Module, student: DPUNet) -> TypeGuard[DPUNet]:
     stages = len(ours.widths)
     shared = replace(theirs, **{key: getattr(theirs, key)[:stages] for key in ("kernels", "strides", "blocks")})
     return ours == theirs or (
-        replace(ours, widths=theirs.widths) == shared
+        replace(ours, widths=theirs.widths, windows=theirs.windows) == shared
         and ours.encoder == "unet"
         and "esp" not in ours.blocks
         and all(a <= b for a, b in zip(ours.widths, theirs.widths))

@@ -24,6 +24,7 @@ FEATURES_A_MINUTE = {"cpu": 4e8, "cuda": 1e10}
 """Roughly how many of those a core, or a GPU, trains on. It only sizes the plan: the clock runs the schedule."""
 ENOUGH_STEPS = 25_000
 STRIDES_A_PATCH = 5
+WINDOW_HU = 100
 SMALL_IMAGE = 64
 """Structures in an image shorter than this are a few voxels thick, and a strided stem blurs them."""
 FAST_WIDTHS = {8: (16, 32, 48), 32: (24, 48, 64), math.inf: (32, 48, 64)}
@@ -151,6 +152,7 @@ def _network(design: Design, settings: Settings, setup: Setup, patch: Sequence[i
         kernels = [[3] * len(patch)] * len(strides)
     if len(patch) == 3 and (design.encoder != "unet" or "esp" in design.blocks):
         raise DPUError(f"{settings.network} is a 2D network, and this plan is 3D. Use the 2d configuration or DPU-Net.")
+    windowed = settings.network == "fast" if settings.ct_window is None else settings.ct_window
     return NetworkSpec(
         kernels=[list(kernel) for kernel in kernels],
         strides=[list(stride) for stride in strides],
@@ -158,7 +160,18 @@ def _network(design: Design, settings: Settings, setup: Setup, patch: Sequence[i
         blocks=_per_stage(design.blocks, len(strides)),
         encoder=design.encoder,
         fusion=design.fusion,
+        windows=_windows(setup) if windowed else None,
     )
+
+
+def _windows(setup: Setup) -> list[list[float]] | None:
+    """For each CT channel, one around the median of the structures, in normalised units."""
+    windows = [[0.0, 0.0] for _ in setup.channels]
+    for channel, window in enumerate(windows):
+        if known := setup.intensities(channel):
+            median = setup.plans.foreground_intensity_properties_per_channel[str(channel)].get("median", known["mean"])
+            window[:] = (round(value / max(known["std"], 1e-8), 4) for value in (median - known["mean"], WINDOW_HU))
+    return windows if np.any(windows) else None
 
 
 def _crop(given: list[int] | None, patch: Sequence[int], network: NetworkSpec) -> list[int]:

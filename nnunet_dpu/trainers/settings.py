@@ -15,7 +15,17 @@ from nnunet_dpu.losses.supervised import Dice
 from nnunet_dpu.trained.model import Setup
 
 Share = Annotated[float, Field(ge=0, le=1)]
-NETWORK_KEYS = ("preset", "network", "width", "block", "fusion", "downsamplings", "strided_stem", "patch_size")
+NETWORK_KEYS = (
+    "preset",
+    "network",
+    "width",
+    "block",
+    "fusion",
+    "downsamplings",
+    "strided_stem",
+    "ct_window",
+    "patch_size",
+)
 REMOVED = {
     "small_patch": 'Set "strided_stem" to true or false, or leave that to the planner.',
     "fade": "The teacher's terms keep their weight.",
@@ -52,6 +62,7 @@ class Settings(pydantic.BaseModel):
     block: Block | Annotated[list[Block], Field(min_length=1)] | None = None
     fusion: Fusion | None = None
     downsamplings: PositiveInt | None = None
+    ct_window: bool | None = None
     strided_stem: bool | None = None
     patch_size: list[PositiveInt] | None = None
     crop_size: list[PositiveInt] | None = None
