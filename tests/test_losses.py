@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -154,12 +155,12 @@ def test_the_stored_term_is_kl_plus_a_soft_dice_where_the_teacher_answered(seed,
     student, teacher = np.random.default_rng(seed).normal(0, 1.2, (2, 3, 3, 40))
     answers = pack(Best.of(torch.tensor(teacher).movedim(1, -1), 3, regions=regions), 3).movedim(-1, 1)
     answers[2] = MISSING
-    reference = Reference(torch.zeros(3, 40), Heads.of([[0], [1], [2]], regions=regions), answers=answers)
+    loss = partial(losses.answer_loss, packed=answers, counts=torch.ones(3, 1, 40), regions=regions)
     q, p = (expit(x[:2]) if regions else softmax(x[:2], 1) for x in (student, teacher))
     kl = (rel_entr(p, q) + rel_entr(1 - p, 1 - q)).mean() if regions else rel_entr(p, q).sum(1).mean()
     dice = (2 * (p * q).sum((0, 2)) / (p**2 + q**2).sum((0, 2)))[int(not regions) :].mean()
-    assert losses.answer_loss(torch.tensor(student).float(), reference).item() == pytest.approx(kl + 1 - dice, abs=2e-3)
-    assert losses.answer_loss(torch.tensor(teacher).float(), reference).item() == pytest.approx(0, abs=1e-4)
+    assert loss(torch.tensor(student).float()).item() == pytest.approx(kl + 1 - dice, abs=2e-3)
+    assert loss(torch.tensor(teacher).float()).item() == pytest.approx(0, abs=1e-4)
 
 
 def test_pooling_keeps_thin_structures_and_drops_ignored_voxels():

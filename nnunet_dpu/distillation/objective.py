@@ -11,7 +11,7 @@ from nnunet_dpu.devices import autocast, training_precision
 from nnunet_dpu.distillation.methods import Lesson, Method
 from nnunet_dpu.distillation.recall import Recall
 from nnunet_dpu.distillation.teacher import Teacher
-from nnunet_dpu.losses.reference import Reference
+from nnunet_dpu.losses.reference import Reference, precise
 from nnunet_dpu.losses.sampling import sample_cells
 from nnunet_dpu.losses.supervised import Dice, supervised_loss
 
@@ -84,6 +84,7 @@ class Objective:
         """The named, weighted terms whose sum is the loss."""
         live = self.asks_teacher(step)
         answer, references = self.answer(student, images, reference, step=step, whole=live)
+        answer = answer._replace(logits=[precise(logits) for logits in answer.logits])
         terms = {"supervised": self.supervised(answer, references)}
         if isinstance(self.method, Recall):
             terms |= self.method(answer, references, scale_weights(len(references)))

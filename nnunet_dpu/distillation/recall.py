@@ -14,6 +14,7 @@ RECALLED: tuple[type[Method], ...] = (KD, MSKD, MAVKD)
 """These very classes: a subclass has a `forward` of its own, which needs a live teacher."""
 EVERY = 5
 """Neighbours get much the same answer, so a fifth of the voxels serve. An odd step meets every voxel of a cell."""
+FEW_VOXELS = 1024
 
 
 class Recall(nn.Module):
@@ -43,21 +44,38 @@ class Recall(nn.Module):
         self.projections = nn.ModuleList(nn.Linear(ours[a][1], self._widths[b]) for a, b in self._pairs)
 
     def forward(self, answer: Scales, references: Sequence[Reference], weights: Sequence[float]) -> dict[str, Tensor]:
-        scales = zip(weights if self._every_scale else [1.0], answer.logits, references)
-        kd = [
-            weight * losses.answer_loss(logits, each, temperature=self.temperature, every=EVERY)
-            for weight, logits, each in scales
-        ]
-        terms = {"kd": self.alpha * torch.stack(kd).sum()}
-        if self._pairs and (vectors := references[0].vectors) is not None:
-            avkd, stored, first = [], vectors.split(self._widths, 2), len(answer.logits) - len(answer.features)
-            for project, (ours, theirs) in zip(self.projections, self._pairs):
-                reference = references[first + ours]
-                masks = reference.masks if reference.counts is None else reference.masks * reference.counts
-                present = masks.flatten(2).any(2) & stored[theirs].any(2)
-                student = project(losses.class_vectors(answer.features[ours], masks))
-                avkd.append(
-                    weights[first + ours] * losses.class_vector_loss(student, stored[theirs], present[..., None])
-                )
-            terms["avkd"] = self.beta * torch.stack(avkd).sum()
-        return terms
+        """The voxels of all scales go through the logit term as one, each scale's with its weight."""
+        heads, first = references[0].heads, len(answer.logits) - len(answer.features)
+        logits, packed, counts = [], [], []
+        for weight, ours, reference in zip(weights if self._every_scale else [1.0], answer.logits, references):
+            if reference.answers is None:
+                raise ValueError("This batch carries no answers.")
+            logits.append(_thinned(ours))
+            packed.append(_thinned(reference.answers))
+            each = (
+                torch.ones_like(packed[-1][:, :1])
+                if reference.weights is None
+                else _thinned(reference.weights[:, None])
+            )
+            counts.append(each * (weight / weights[0] * each.numel() / each.sum() * logits[0].shape[2] / each.shape[2]))
+        joined = (torch.cat(parts, 2) for parts in (logits, packed, counts))
+        terms = {"kd": self.alpha * losses.answer_loss(*joined, regions=heads.regions, temperature=self.temperature)}
+        if not self._pairs or (vectors := references[0].vectors) is None:
+            return terms
+        avkd, stored = [], vectors.split(self._widths, 2)
+        for project, (ours, theirs) in zip(self.projections, self._pairs):
+            reference = references[first + ours]
+            masks = _thinned(reference.masks)
+            masks = masks if reference.counts is None else masks * _thinned(reference.counts)
+            present = masks.any(2, keepdim=True) & stored[theirs].any(2, keepdim=True)
+            student = project(losses.class_vectors(_thinned(answer.features[ours]), masks))
+            avkd.append(weights[first + ours] * losses.class_vector_loss(student, stored[theirs], present))
+        return terms | {"avkd": self.beta * torch.stack(avkd).sum()}
+
+
+def _thinned(maps: Tensor) -> Tensor:
+    """(batch, channel, *size) as (batch, channel, voxel), with every `EVERY`-th voxel of a large map."""
+    every = EVERY if maps.shape[2:].numel() > FEW_VOXELS else 1
+    if maps.stride(1) == 1:  # So that the gradient is channels last too.
+        return maps.movedim(1, -1).flatten(1, -2)[:, ::every].mT
+    return maps.flatten(2)[..., ::every]

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nnunet_dpu.losses.answers import unpack
-from nnunet_dpu.losses.reference import Reference, precise, voxel_sums
+from nnunet_dpu.losses.reference import precise, voxel_sums
 from nnunet_dpu.losses.supervised import SMOOTH
 
 
@@ -19,23 +19,25 @@ def kd_loss(student: Tensor, teacher: Tensor, *, temperature: float, regions: bo
     return (log_teacher.exp() * (log_teacher - log_student)).sum() * (temperature**2 / student[:, 0].numel())
 
 
-def answer_loss(student: Tensor, reference: Reference, *, temperature: float = 1.0, every: int = 1) -> Tensor:
+def answer_loss(student: Tensor, packed: Tensor, counts: Tensor, *, regions: bool, temperature: float = 1.0) -> Tensor:
     """KL(teacher ‖ student) plus 1 - Dice between their probabilities, on the voxels that the teacher has answered.
 
     The Dice has a squared denominator, so that it too is best where the two agree. It pools the batch, and leaves out
     the background and whatever the teacher does not see there. Without it, a term that is averaged over voxels drowns
-    small structures early in a training. Only `every` so many voxels count.
+    small structures early in a training.
+
+    Args:
+        student: Logits (batch, head, voxel).
+        packed: The teacher's answers (batch, k, voxel).
+        counts: How much each voxel counts, (batch, 1, voxel).
+        regions: Whether heads are independent sigmoids.
+        temperature: For both sides.
     """
-    if reference.answers is None:
-        raise ValueError("This batch carries no answers.")
-    packed, count = reference.answers.flatten(2)[..., ::every].contiguous(), len(reference.heads)
-    weights = (packed[:, :1] >= 0) * (
-        1.0 if reference.weights is None else reference.weights.flatten(1)[:, None, ::every]
-    )
-    best, logits = unpack(packed.clamp_min(0), count), precise(student.flatten(2)[..., ::every])
+    count, weights = student.shape[1], (packed[:, :1] >= 0) * counts
+    best, logits = unpack(packed.clamp_min(0), count), precise(student)
     if temperature != 1:
         best, logits = best._replace(scores=best.scores / temperature), logits / temperature
-    if reference.heads.regions:
+    if regions:
         ours, theirs = logits.sigmoid(), torch.zeros_like(logits).scatter_(1, best.heads, best.scores.sigmoid())
         entropy = torch.special.entr(theirs) + torch.special.entr(1 - theirs)
         kl = (functional.binary_cross_entropy_with_logits(logits, theirs, reduction="none") - entropy) / count
