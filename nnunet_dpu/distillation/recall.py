@@ -47,10 +47,10 @@ class Recall(nn.Module):
         """The voxels of all scales go through the logit term as one, each scale's with its weight."""
         heads, first = references[0].heads, len(answer.logits) - len(answer.features)
         logits, packed, counts = [], [], []
-        for weight, ours, reference in zip(weights if self._every_scale else [1.0], answer.logits, references):
+        for weight, scale, reference in zip(weights if self._every_scale else [1.0], answer.logits, references):
             if reference.answers is None:
                 raise ValueError("This batch carries no answers.")
-            logits.append(_thinned(ours))
+            logits.append(_thinned(scale))
             packed.append(_thinned(reference.answers))
             each = (
                 torch.ones_like(packed[-1][:, :1])
