@@ -56,12 +56,11 @@ RUNS = {
     "stock_answers": run(ACDC, {"epochs": 1, "iterations_per_epoch": 1}, TEACHER),  # Later runs find them stored.
     "wide_teacher": run(ACDC, {"minutes": 20, "width": [32, 64, 96], "seed": len(SEEDS)}),
     **{
-        f"{name}_{minutes}m_{seed}": run(ACDC, {"minutes": minutes, "seed": seed}, teacher, test=minutes == 30)
+        f"{name}_{minutes}m_{seed}": run(ACDC, {"minutes": minutes, "seed": seed}, teacher)
         for minutes, taught in {
             1: {"stock": TEACHER},
             3: {"wide": "wide_teacher"},
             10: {"stock": TEACHER},
-            30: {"stock": TEACHER},
         }.items()
         for seed in SEEDS  # Turn about, since a machine's speed drifts.
         for name, teacher in {"alone": None, **taught}.items()

@@ -13,7 +13,7 @@ from scipy.special import expit, rel_entr, softmax
 
 from nnunet_dpu.architectures.dpunet import Scales
 from nnunet_dpu.distillation.methods import METHODS, Lesson
-from nnunet_dpu.distillation.objective import scale_weights
+from nnunet_dpu.distillation.objective import Objective, scale_weights
 from nnunet_dpu.losses import distillation as losses
 from nnunet_dpu.losses.answers import MISSING, Best, pack, unpack
 from nnunet_dpu.losses.reference import Heads, Reference
@@ -120,7 +120,7 @@ def organs(count=60):
     return blocks.repeat_interleave(3, 1).repeat_interleave(3, 2).repeat_interleave(3, 3)
 
 
-@pytest.mark.parametrize("dice", [dice for dice in VARIANTS if not isinstance(dice.weights, list)])
+@pytest.mark.parametrize("dice", [dice for dice in VARIANTS if dice.weights is None])
 def test_a_sample_of_cells_keeps_the_loss_and_its_gradient(dice):
     torch.manual_seed(0)
     reference = classes(organs(51), 50, ignore=50)
@@ -133,7 +133,14 @@ def test_a_sample_of_cells_keeps_the_loss_and_its_gradient(dice):
         assert picked.numel() <= 8 * reference.labels.numel()
         losses.append(supervised_loss(picked, sample, dice))
     whole, *sampled = ([loss.item(), torch.autograd.grad(loss, gain, retain_graph=True)[0].item()] for loss in losses)
-    assert np.mean(sampled, 0) == pytest.approx(whole, rel=0.08 if dice.weights else 0.04)
+    assert np.mean(sampled, 0) == pytest.approx(whole, rel=0.04)
+
+
+def test_generalised_dice_is_never_sampled():
+    reference, strides = classes(organs(50), 50), [([2] * 3, [1] * 3)]
+    objective = Objective(dice=Dice(weights="generalised"), head_strides=strides)
+    _, (scored,) = objective.answer(lambda x, with_features: Scales([x], []), reference.masks.float(), reference)
+    assert scored is reference
 
 
 def test_few_classes_are_scored_at_every_voxel():

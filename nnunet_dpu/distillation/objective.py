@@ -52,6 +52,7 @@ class Objective:
         self, student: nn.Module, images: Tensor, reference: Reference, *, step: int = 0, whole: bool = False
     ) -> tuple[Scales, list[Reference]]:
         """The student's forward pass, and the reference at each scale. Unless `whole`, both may be a sample."""
+        whole |= self.dice.weights == "generalised"  # It rests on the smallest class, which a sample may miss.
         samples = [
             sample_cells(reference.coarse(written), [a // b for a, b in zip(read, written)], step * _GOLDEN % 1)
             for read, written in (() if whole else self.head_strides)
