@@ -1,0 +1,51 @@
+"""What a mask's structures are called, and their colours, which are the same in every file and picture."""
+
+import colorsys
+from typing import NamedTuple
+
+from nnunet_dpu.runtime.spec import ModelSpec
+
+_FIRST_COLOURS = [(230, 159, 0), (86, 180, 233), (204, 121, 167), (0, 158, 115), (240, 228, 66), (213, 94, 0)]
+
+
+class Structure(NamedTuple):
+    """A class or a region: the voxels that hold one of its `members`. `label` is the one that it paints."""
+
+    name: str
+    members: tuple[int, ...]
+    label: int
+
+
+def colour(label: int) -> tuple[int, ...]:
+    """Red, green and blue to 255: Okabe and Ito's colour-blind-safe colours first, then evenly spread hues."""
+    if label <= len(_FIRST_COLOURS):
+        return _FIRST_COLOURS[label - 1]
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 0.95))
+
+
+def structures_of(spec: ModelSpec) -> list[Structure]:
+    """Classes by their labels, or regions in the order in which they are painted. No background or ignore label."""
+    values = {name: tuple(map(int, v if isinstance(v, list) else [v])) for name, v in spec.labels.items()}
+    named = [(name, members) for name, members in values.items() if name != "ignore" and any(members)]
+    if spec.regions:
+        return [Structure(name, members, label) for (name, members), label in zip(named, spec.head_labels)]
+    return sorted((Structure(name, members, members[0]) for name, members in named), key=lambda one: one.label)
+
+
+def label_names(spec: ModelSpec) -> dict[int, str]:
+    """A name for each value in a mask. A region's own label lies only where no later region was painted."""
+    structures, names = structures_of(spec), {}
+    for index, one in enumerate(structures):
+        inner = [other for other in structures[index + 1 :] if other.label != one.label and other.label in one.members]
+        outermost = [a.name for a in inner if not any(set(a.members) < set(b.members) for b in inner)]
+        names[one.label] = one.name + f" without {', '.join(outermost)}" * bool(outermost)
+    return names
+
+
+def itk_snap_labels(spec: ModelSpec) -> str:
+    """A label description file for ITK-SNAP, whose names can hold neither a quotation mark nor a line break."""
+    lines = ['# Label, red, green, blue, opacity, shown in 2D, shown in 3D, "name"', '0 0 0 0 0 0 0 "Clear Label"']
+    for label, name in sorted(label_names(spec).items()):
+        plain = " ".join(name.replace('"', "'").split())
+        lines.append(f'{label} {" ".join(map(str, colour(label)))} 1 1 1 "{plain}"')
+    return "\n".join(lines) + "\n"
