@@ -23,6 +23,16 @@ class Network(Protocol):
         """Logits for (batch, channel, *size)."""
 
 
+class Observer(Protocol):
+    """Is shown a sample of the logits, from which `--review` takes the model's confidence."""
+
+    step: int
+    """About one voxel in this many is wanted along each of the network's own axes, evenly over the whole image."""
+
+    def __call__(self, logits: np.ndarray) -> None:
+        """Take in (head, *voxels), with every head and in any order of voxels. They must not be changed or kept."""
+
+
 def infer(
     prepared: Prepared,
     spec: ModelSpec,
@@ -33,6 +43,7 @@ def infer(
     mirror: bool = False,
     sliding_window: bool = False,
     watch: Stopwatch | None = None,
+    observer: Observer | None = None,
 ) -> None:
     """Fill `mask` (z, y, x) and `probabilities` (head, z, y, x), which lie as the scan does and start as background."""
     timed, mirror_axes = watch or Stopwatch(), spec.mirror_axes if mirror else []
@@ -47,6 +58,8 @@ def infer(
     probabilities = None if probabilities is None else prepared.turn(probabilities)[:, *prepared.crop]
     windows = plan_windows(prepared.back.axes, spec, blend=sliding_window or spec.stride is None)
     for tile, logits in logit_tiles(prepared, windows, answer, network.batch_size([axis[0].size for axis in windows])):
+        if observer is not None:
+            observer(logits[..., *[slice(None, None, observer.step)] * len(spec.patch)])
         restore(logits, tile, prepared.back, spec, mask, probabilities)
         del logits  # Frees the window's answer before the next is computed.
 
