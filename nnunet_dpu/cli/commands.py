@@ -65,7 +65,10 @@ def info(options: Namespace) -> None:
     """Describe an exported model."""
     from nnunet_dpu.runtime import Segmenter
 
-    spec = Segmenter(options.model).spec
+    segmenter = Segmenter(options.model)
+    spec = segmenter.spec
+    if options.itk_snap:
+        segmenter.write_itk_snap_labels(options.itk_snap)
     if options.json:
         print(spec.to_json())
     else:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from nnunet_dpu.cli.parser import build_parser
-from nnunet_dpu.errors import DPUError
+from nnunet_dpu.errors import DPUError, not_installed
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,10 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (DPUError, OSError) as error:
         print(f"nnunet-dpu {options.command}: {error}", file=sys.stderr)
     except ModuleNotFoundError as error:
-        print(
-            f"nnunet-dpu {options.command} needs {error.name}. Install nnunet-dpu with its dependencies.",
-            file=sys.stderr,
-        )
+        print(f"nnunet-dpu {options.command} {not_installed(error)}", file=sys.stderr)
     except KeyboardInterrupt:
         if arguments is None and options.command == "predict":
             os._exit(130)  # Python would wait for the threads, and one pass of a network cannot be interrupted.

@@ -75,6 +75,14 @@ def build_parser() -> argparse.ArgumentParser:
     add("-m", "--model", type=Path, required=True, help="an exported .onnx file")
     add("-i", "--input", type=Path, required=True, help="a scan, a DICOMDIR, or a folder with scans or DICOM below it")
     add("-o", "--output", type=Path, required=True, help="the folder for the masks")
+    add("--format", choices=["nii.gz", "seg.nrrd", "dicom-seg"], help="of the masks (default: that of each scan)")
+    add(
+        "--series",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="take only these DICOM series, by number or description",
+    )
     add("--mirror", action="store_true", help="average over mirrored inputs, as nnU-Net does; 4 to 8 times slower")
     add("--sliding-window", action="store_true", help="use nnU-Net's windows even for a student, which needs none")
     add("--keep-islands", action="store_true", help="skip the model's postprocessing")
@@ -89,6 +97,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = command(commands.info)
     add("model", type=Path, help="an exported .onnx file")
     add("--json", action="store_true", help="print all of its metadata as JSON")
+    add("--itk-snap", type=Path, metavar="LABELS.txt", help="also write its labels' names and colours for ITK-SNAP")
 
     add = command(scoring.evaluate)
     add("reference", type=Path, help="a folder of reference label maps")

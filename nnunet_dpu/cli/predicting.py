@@ -15,6 +15,7 @@ def predict(options: Namespace) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Our own threads fill the cores. Read when numpy loads.
     from nnunet_dpu.runtime import Segmenter, batch
     from nnunet_dpu.runtime.cases import find_cases
+    from nnunet_dpu.runtime.outputs import in_format
 
     if not 0 <= options.part_id < options.num_parts:
         raise DPUError(
@@ -30,7 +31,11 @@ def predict(options: Namespace) -> int:
     )
     spec = segmenter.spec
     pictures = spec.reader == "pixels"
-    cases = find_cases(options.input, len(spec.channels), output=options.output, pictures=pictures)
+    cases = find_cases(
+        options.input, len(spec.channels), output=options.output, pictures=pictures, series=options.series
+    )
+    if options.format:
+        cases = in_format(cases, options.format)
     batch.refuse_replacing(cases, options.output)
     if options.output.resolve() == options.input.resolve():
         raise DPUError("The next run would take the masks for scans. Choose an output folder other than the input.")
@@ -39,7 +44,9 @@ def predict(options: Namespace) -> int:
         cases = [
             case for case in cases if not batch.is_finished(case, options.output, probabilities=options.probabilities)
         ]
-    if options.output.resolve().is_relative_to(options.input.resolve()):
+    # A file of another format beside a scan, under its name, may be its reference or a copy of it.
+    beside = options.format and options.input.is_file() and options.output.resolve() == options.input.parent.resolve()
+    if beside or options.output.resolve().is_relative_to(options.input.resolve()):
         batch.claim_inner_folder(cases, options.output)
     failed, seconds = 0, Counter[str]()
     with closing(

@@ -9,7 +9,7 @@ from onnxruntime import quantization
 
 from nnunet_dpu.export.graph import affordable_patch, quietly
 from nnunet_dpu.runtime.cases import Case
-from nnunet_dpu.runtime.channels import as_model_takes, read_channels
+from nnunet_dpu.runtime.channels import read_channels
 from nnunet_dpu.runtime.preparation import prepare
 from nnunet_dpu.runtime.spec import ModelSpec
 
@@ -31,7 +31,7 @@ def calibration_patches(cases: Sequence[Case], spec: ModelSpec) -> Iterator[np.n
     count = int(np.clip(CALIBRATION_VOXELS // np.prod(spec.patch), 8, CALIBRATION_PATCHES))
     for index in np.resize(rng.permutation(len(cases)), count).tolist():
         with cases[index].named_errors():
-            scans = as_model_takes(cases[index].open(), spec)
+            scans = cases[index].open(spec)
             prepared = prepare(read_channels(scans, spec)[0], scans[0].grid, spec, cases[index].name)
         if prepared is not None:
             lacking = np.maximum(size - np.array(prepared.image.shape[1:]), 0)

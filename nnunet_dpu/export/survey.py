@@ -12,7 +12,7 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.labels import read_labels
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.runtime.cases import Case
-from nnunet_dpu.runtime.channels import as_model_takes, read_channels
+from nnunet_dpu.runtime.channels import read_channels
 from nnunet_dpu.runtime.findings import Intensities, geometry, intensities, voxel_volume
 from nnunet_dpu.runtime.spec import ModelSpec, TrainingRange
 from nnunet_dpu.trained.dataset import Split
@@ -66,7 +66,7 @@ def _read(spec: ModelSpec, split: Split) -> tuple[list[np.ndarray], list[list[In
         case = cases[index]
         try:
             with case.named_errors():
-                scans = as_model_takes(case.open(), spec)
+                scans = case.open(spec)
                 measured.append(geometry(scans[0].grid, spec))
                 if count >= READ_CASES and voxels >= READ_VOXELS:
                     continue

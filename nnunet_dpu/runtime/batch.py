@@ -12,6 +12,7 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.listing import MASKS_MARK
+from nnunet_dpu.runtime.outputs import existing, save_mask
 from nnunet_dpu.runtime.segmenter import Segmenter
 from nnunet_dpu.runtime.stopwatch import Stopwatch
 
@@ -24,7 +25,7 @@ class Outcome(NamedTuple):
 
 
 def mask_path(case: Case, folder: Path) -> Path:
-    """Where a case's mask goes."""
+    """Where a case's mask goes. A file a frame goes beside it."""
     return folder / f"{case.name}{case.ending}"
 
 
@@ -32,7 +33,7 @@ def refuse_replacing(cases: Sequence[Case], folder: Path) -> None:
     """Stop if any mask would be written over any input."""
     inputs = {file.resolve() for case in cases if not case.volume for file in case.files}
     for case in cases:
-        if (output := mask_path(case, folder)).exists():
+        for output in existing(mask_path(case, folder)):
             case.check_output(output)
             if output.resolve() in inputs:
                 raise DPUError(f"The mask {output} would replace a scan. Choose another output folder.")
@@ -45,7 +46,7 @@ def claim_inner_folder(cases: Sequence[Case], folder: Path) -> None:
         (folder / MASKS_MARK).touch()
     elif not (folder / MASKS_MARK).exists():
         for case in cases:
-            if (output := mask_path(case, folder)).exists():
+            for output in existing(mask_path(case, folder)):
                 raise DPUError(
                     f"The mask {output} would replace a file in the input folder, which may be a scan. "
                     "Choose a new output folder, or add --skip-finished."
@@ -54,7 +55,7 @@ def claim_inner_folder(cases: Sequence[Case], folder: Path) -> None:
 
 def is_finished(case: Case, folder: Path, *, probabilities: bool) -> bool:
     """Whether an earlier run wrote all of this case. Files get their final names only when whole."""
-    return mask_path(case, folder).exists() and (not probabilities or (folder / f"{case.name}.npz").exists())
+    return bool(existing(mask_path(case, folder))) and (not probabilities or (folder / f"{case.name}.npz").exists())
 
 
 def segment_cases(
@@ -71,7 +72,7 @@ def segment_cases(
         try:
             with case.named_errors():
                 with watch("read"):
-                    scans = case.open()
+                    scans = case.open(segmenter.spec)
                 result = segmenter.segment_scans(
                     scans, name=case.name, probabilities=probabilities, alone=not side_by_side, watch=watch
                 )
@@ -79,8 +80,7 @@ def segment_cases(
                     if (chances := result.probabilities) is not None:
                         with writer.file(folder / f"{case.name}.npz") as partial:
                             np.savez_compressed(partial, probabilities=chances[0] if len(chances) == 1 else chances)
-                    with writer.file(mask_path(case, folder)) as partial:
-                        scans[0].save(result.mask, partial)
+                    save_mask(case, scans[0], result.mask, segmenter.spec, mask_path(case, folder), writer.file)
         except DPUError as error:
             return Outcome(str(error), watch.seconds)
         return Outcome(None, watch.seconds)

@@ -1,5 +1,6 @@
 """Finding the cases in what the user names."""
 
+import itertools
 import logging
 import re
 from collections import Counter, defaultdict
@@ -9,11 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats import MASK_ENDINGS, ending_of, open_scan
+from nnunet_dpu.errors import DPUError, not_installed
+from nnunet_dpu.runtime.channels import as_model_takes
+from nnunet_dpu.runtime.formats import MASK_ENDINGS, SEGMENTATIONS, ending_of, open_scan
 from nnunet_dpu.runtime.formats.dicom import is_dicom
 from nnunet_dpu.runtime.formats.scan import Scan
 from nnunet_dpu.runtime.listing import LeftOut, Listing
+from nnunet_dpu.runtime.spec import ModelSpec
 
 if TYPE_CHECKING:
     from nnunet_dpu.runtime.formats.dicom.volume import Volume
@@ -31,28 +34,34 @@ class Case:
         name: With a `/` after each folder that the output mirrors.
         volume: How the files stack up, if they are DICOM.
         problem: Why it cannot be read, if that is already known. It fails alone, when opened.
+        wanted_ending: Its mask's extension, if that is not to be the scan's own.
     """
 
     name: str
     files: Sequence[Path]
     volume: "Volume | None" = None
     problem: str | None = None
+    wanted_ending: str | None = None
+
+    @property
+    def own_ending(self) -> str:
+        """The extension of a mask that keeps its scan's header."""
+        return MASK_ENDINGS.get(ending_of(self.files[0]), ".nii.gz")
 
     @property
     def ending(self) -> str:
         """The extension of its mask."""
-        return MASK_ENDINGS.get(ending_of(self.files[0]), ".nii.gz")
+        return self.wanted_ending or self.own_ending
 
-    def open(self) -> list[Scan]:
-        """Read the headers."""
+    def open(self, spec: ModelSpec | None = None) -> list[Scan]:
+        """Read the headers. With a model's `spec`, a TIFF's axes are taken as that model takes them."""
         if self.problem:
             raise DPUError(self.problem)
-        return [self.volume.open()] if self.volume else [open_scan(file) for file in self.files]
+        scans = [self.volume.open()] if self.volume else [open_scan(file) for file in self.files]
+        return as_model_takes(scans, spec) if spec else scans
 
     def check_output(self, output: Path) -> None:
-        """Refuse a mask's path if it is of another format, or is one of this case's files."""
-        if not output.name.endswith((".nii", ".nii.gz") if ".nii" in self.ending else self.ending):
-            raise DPUError(f"The mask keeps the scan's header, so its name must end in {self.ending}: got {output}.")
+        """Refuse a mask's path if it is one of this case's files."""
         if output.exists() and any(map(output.samefile, self.files)):
             raise DPUError(f"The mask {output} would replace the scan.")
 
@@ -63,6 +72,8 @@ class Case:
             yield
         except (DPUError, OSError, MemoryError) as error:
             raise DPUError(f"{self.name}: {str(error) or 'Out of memory.'}") from error
+        except ModuleNotFoundError as error:
+            raise DPUError(f"{self.name}: It {not_installed(error)}") from error
 
 
 def stem_of(file: Path) -> str:
@@ -72,10 +83,12 @@ def stem_of(file: Path) -> str:
 
 def scan_files(folder: Path) -> list[Path]:
     """The scans directly in a folder, without hidden files."""
-    return sorted(f for f in folder.iterdir() if ending_of(f) and not f.name.startswith(".") and not f.is_dir())
+    return sorted(f for f in folder.iterdir() if ending_of(f) in MASK_ENDINGS and f.name[0] != "." and not f.is_dir())
 
 
-def find_cases(source: Path, channels: int, *, output: Path | None = None, pictures: bool = False) -> list[Case]:
+def find_cases(
+    source: Path, channels: int, *, output: Path | None = None, pictures: bool = False, series: Sequence[str] = ()
+) -> list[Case]:
     """The cases in a file, or in a folder and below it. Whatever else may hold a scan is logged as left out.
 
     Args:
@@ -83,18 +96,25 @@ def find_cases(source: Path, channels: int, *, output: Path | None = None, pictu
         channels: How many the model takes.
         output: The folder for the masks, which is not searched.
         pictures: Whether the model takes pictures. If not, those among other scans are previews.
+        series: Numbers or descriptions of the DICOM series to take. Nothing else is then a case.
     """
     left_out = LeftOut()
     if source.is_dir():
-        cases = _cases_in(source, channels, output, pictures, left_out)
+        cases = _cases_in(source, channels, output, pictures, series, left_out)
     elif not source.exists():
         raise DPUError(f"{source} does not exist.")
+    elif source.name.lower().endswith(SEGMENTATIONS):
+        raise DPUError(f"{source} is not a scan, but a segmentation.")
+    elif ending_of(source) and series:
+        cases = []
     elif ending_of(source):
         siblings = [file for file in scan_files(source.parent) if file != source] if channels > 1 else []
         cases = [case for case in _group([source, *siblings], channels) if source in case.files]
     else:
-        cases = _dicom_cases(source, output, left_out) if source.is_file() and is_dicom(source) else []
+        cases = _dicom_cases(source, output, series, left_out) if source.is_file() and is_dicom(source) else []
     left_out.log()
+    if not cases and series:
+        raise DPUError(f"{source} has no DICOM scan in the series {' or '.join(map(repr, series))}.")
     if not cases:
         raise DPUError(f"No scan in {source}. Expected DICOM, or names that end in {', '.join(MASK_ENDINGS)}.")
     seen: dict[str, Case] = {}
@@ -102,6 +122,16 @@ def find_cases(source: Path, channels: int, *, output: Path | None = None, pictu
         if (other := seen.setdefault(case.name.casefold(), case)) is not case:
             raise DPUError(f"{other.files[0]} and {case.files[0]} would both be the case {case.name}. Rename one.")
     return sorted(cases, key=lambda case: case.name)
+
+
+def only_case(source: Path, channels: int, series: int | str | None = None) -> Case:
+    """The one case in a file or folder. If there are several, the error says what sets them apart."""
+    case, *others = cases = find_cases(source, channels, series=[] if series is None else [str(series)])
+    if others:
+        found = dict.fromkeys(f"{one.number} {one.description!r}" for c in cases if c.volume for one in c.volume.series)
+        hint = f", choose with `series` among {', '.join(list(found)[:20])}" * (len(found) > 1)
+        raise DPUError(f"{source} holds {len(cases)} cases. Name one{hint}, or use `nnunet-dpu predict`.")
+    return case
 
 
 def _group(files: list[Path], channels: int) -> list[Case]:
@@ -125,10 +155,16 @@ def _group(files: list[Path], channels: int) -> list[Case]:
     return cases
 
 
-def _cases_in(folder: Path, channels: int, output: Path | None, pictures: bool, left_out: LeftOut) -> list[Case]:
+def _cases_in(
+    folder: Path, channels: int, output: Path | None, pictures: bool, series: Sequence[str], left_out: LeftOut
+) -> list[Case]:
     listing = Listing(left_out)
     listing.walk(folder, output)
-    cases = _series(listing.dicom, folder, left_out)
+    cases = _series(listing.dicom, folder, series, left_out)
+    if series:
+        for file in itertools.chain(*listing.scans.values()):
+            left_out.add(file, "not DICOM, so in no series")
+        return cases
     for below, files in listing.scans.items():
         prefix = "".join(f"{part}/" for part in below.relative_to(folder).parts)
         cases += [replace(case, name=prefix + case.name) for case in _group(files, channels)]
@@ -144,21 +180,21 @@ def _is_picture(case: Case) -> bool:
     return ending_of(case.files[0]) in _PICTURES
 
 
-def _dicom_cases(file: Path, output: Path | None, left_out: LeftOut) -> list[Case]:
+def _dicom_cases(file: Path, output: Path | None, series: Sequence[str], left_out: LeftOut) -> list[Case]:
     """Those of a DICOMDIR's folder, or the one file."""
     if file.name.upper() == "DICOMDIR":
         listing = Listing(left_out)
         listing.walk(file.parent, output)
-        return _series(listing.dicom, file.parent, left_out)
-    cases, folder = _series([file], file.parent, left_out), file.parent.resolve().name
+        return _series(listing.dicom, file.parent, series, left_out)
+    cases, folder = _series([file], file.parent, series, left_out), file.parent.resolve().name
     if any(case.volume and case.volume.sources.shape[1] == 1 for case in cases):
         logger.warning("%s holds a single slice. For its whole series, name the folder.", file)
     return [replace(case, name=file.stem + case.name.removeprefix(folder)) for case in cases]
 
 
-def _series(files: Sequence[Path], root: Path, left_out: LeftOut) -> list[Case]:
+def _series(files: Sequence[Path], root: Path, wanted: Sequence[str], left_out: LeftOut) -> list[Case]:
     if not files:
         return []
     from nnunet_dpu.runtime.formats.dicom.series import find_series
 
-    return [Case(*found) for found in find_series(files, root, left_out)]
+    return [Case(*found) for found in find_series(files, root, left_out, wanted)]

@@ -1,8 +1,11 @@
 """What a mask's structures are called, and their colours, which are the same in every file and picture."""
 
 import colorsys
+from pathlib import Path
 from typing import NamedTuple
 
+from nnunet_dpu.errors import DPUError
+from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.spec import ModelSpec
 
 _FIRST_COLOURS = [(230, 159, 0), (86, 180, 233), (204, 121, 167), (0, 158, 115), (240, 228, 66), (213, 94, 0)]
@@ -42,10 +45,18 @@ def label_names(spec: ModelSpec) -> dict[int, str]:
     return names
 
 
-def itk_snap_labels(spec: ModelSpec) -> str:
-    """A label description file for ITK-SNAP, whose names can hold neither a quotation mark nor a line break."""
-    lines = ['# Label, red, green, blue, opacity, shown in 2D, shown in 3D, "name"', '0 0 0 0 0 0 0 "Clear Label"']
+def save_itk_snap_labels(spec: ModelSpec, path: Path) -> None:
+    """Write a label description file for ITK-SNAP, whose names can hold neither a quotation mark nor a line break."""
+    if path.suffix.lower() not in (".txt", ".label"):
+        raise DPUError(f"ITK-SNAP's label file must end in .txt or .label: got {path}.")
+    lines = [
+        "# ITK-SnAP Label Description File",
+        '# Label, red, green, blue, opacity, shown in 2D, shown in 3D, "name"',
+        '0 0 0 0 0 0 0 "Clear Label"',
+    ]
     for label, name in sorted(label_names(spec).items()):
         plain = " ".join(name.replace('"', "'").split())
         lines.append(f'{label} {" ".join(map(str, colour(label)))} 1 1 1 "{plain}"')
-    return "\n".join(lines) + "\n"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as partial:
+        partial.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")

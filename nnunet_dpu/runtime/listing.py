@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnunet_dpu.runtime.formats import ending_of
+from nnunet_dpu.runtime.formats import SEGMENTATIONS, ending_of
 from nnunet_dpu.runtime.formats.dicom import is_dicom
 
 MASKS_MARK = ".nnunet-dpu-masks"
@@ -37,7 +37,7 @@ class LeftOut:
         self._names[path.parent, reason, False].add(path.name)
 
     def add_image(self, path: Path, reason: str) -> None:
-        """Note a DICOM file. Many of one folder are given by their number, the first and the last."""
+        """Note a slice or frame. Many of one folder are given by their number, the first and the last."""
         self._names[path.parent, reason, True].add(path.name)
 
     def log(self) -> None:
@@ -87,7 +87,9 @@ class Listing:
             self.walk(folder, output, above)
 
     def _add(self, file: Path) -> None:
-        if ending_of(file):
+        if file.name.lower().endswith(SEGMENTATIONS):
+            self.left_out.add_image(file, "not a scan, but a segmentation")
+        elif ending_of(file):
             self.scans.setdefault(file.parent, []).append(file)
         elif (file.suffix or file.name).lower() in _CLUTTER:
             return

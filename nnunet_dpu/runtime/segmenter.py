@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.files import atomic
-from nnunet_dpu.runtime.cases import find_cases
+from nnunet_dpu.runtime.cases import only_case
 from nnunet_dpu.runtime.channels import as_model_takes, read_channels
 from nnunet_dpu.runtime.engine import Engine, usable_cores
 from nnunet_dpu.runtime.findings import Finding, geometry_findings, intensity_findings, mask_findings
@@ -21,6 +20,7 @@ from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
 from nnunet_dpu.runtime.grid import check_size
 from nnunet_dpu.runtime.inference import infer
 from nnunet_dpu.runtime.islands import remove_islands
+from nnunet_dpu.runtime.outputs import save_mask, written_as
 from nnunet_dpu.runtime.preparation import prepare
 from nnunet_dpu.runtime.spec import METADATA_KEY, ModelSpec, read_model
 from nnunet_dpu.runtime.stopwatch import Stopwatch
@@ -82,25 +82,38 @@ class Segmenter:
         self._keep_largest = self.spec.keep_largest if postprocess else []
         self._large = threading.Lock()
 
-    def segment_file(self, path: str | os.PathLike[str], output: str | os.PathLike[str] | None = None) -> np.ndarray:
+    def segment_file(
+        self,
+        path: str | os.PathLike[str],
+        output: str | os.PathLike[str] | None = None,
+        *,
+        series: int | str | None = None,
+    ) -> np.ndarray:
         """Segment a file or a folder with one DICOM series; for several channels, name the `_0000` file.
 
+        Args:
+            path: The scan.
+            output: The mask's file. It ends as the scan's format does, or in `.nii.gz`, `.seg.nrrd` or `.seg.dcm`.
+            series: The number or description of the one to take, of several DICOM series.
+
         Returns:
-            The mask, shaped as SimpleITK would read it: (y, x), (z, y, x) or (frame, z, y, x). It is also written to
-            `output`, whose extension must be that of the scan's format.
+            The mask, shaped as SimpleITK would read it: (y, x), (z, y, x) or (frame, z, y, x).
         """
-        case, *others = find_cases(Path(path), len(self.spec.channels))
-        if others:
-            raise DPUError(f"{path} holds {len(others) + 1} cases. Name one, or use `nnunet-dpu predict`.")
+        case = only_case(Path(path), len(self.spec.channels), series)
         with case.named_errors():
-            scans = as_model_takes(case.open(), self.spec)
+            scans = case.open(self.spec)
             if output is not None:
-                case.check_output(Path(output))
+                case = written_as(case, Path(output))
             mask = self.segment_scans(scans, name=case.name).mask
             if output is not None:
-                with atomic(Path(output)) as partial:
-                    scans[0].save(mask, partial)
+                save_mask(case, scans[0], mask, self.spec, Path(output))
         return scans[0].natural(mask)
+
+    def write_itk_snap_labels(self, output: str | os.PathLike[str]) -> None:
+        """Write the file from which ITK-SNAP takes the names and colours of this model's labels."""
+        from nnunet_dpu.runtime.legend import save_itk_snap_labels
+
+        save_itk_snap_labels(self.spec, Path(output))
 
     def segment_image(self, *channels: "SimpleITK.Image") -> "SimpleITK.Image":
         """Segment a SimpleITK image, or one a channel. The mask has the first image's geometry."""

@@ -59,7 +59,7 @@ def header_for(shape: tuple[int, ...], affine: np.ndarray) -> Any:
     """A nibabel header that holds nothing but a geometry in millimetres."""
     import nibabel
 
-    header = nibabel.Nifti1Header()
+    header = nibabel.Nifti1Header() if max(shape) < 2**15 else nibabel.Nifti2Header()
     header.set_data_shape(shape)
     header.set_qform(affine, "scanner")
     header.set_sform(affine, "scanner")

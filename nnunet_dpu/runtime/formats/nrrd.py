@@ -31,7 +31,7 @@ def open_nrrd(path: Path) -> Scan:
             raise ValueError(f"a field of its header has over {_LONGEST_FIELD} characters")
         entries = [match.groups() for line in lines if (match := re.fullmatch(r"([^#].*?):([= ])(.*)", line))]
         fields = {key.lower().replace(" ", ""): value.strip() for key, mark, value in entries if mark == " "}
-        tags = {key: value for key, mark, value in entries if mark == "="}
+        tags = {key: _unescaped(value) for key, mark, value in entries if mark == "="}
         reader = itk_reader(path, "Nrrd")
         unit_name, unit = _unit(fields)
         stored = describe(reader, reader.GetNumberOfComponents(), unit)
@@ -59,6 +59,10 @@ def open_nrrd(path: Path) -> Scan:
 
     scan = replace(stored, tags=tags, load=load, save=save)
     return replace(scan, frames=scan.components, components=1, is_colour=False) if sequence else scan
+
+
+def _unescaped(value: str) -> str:
+    return re.sub(r"\\([n\\])", lambda match: match[1].replace("n", "\n"), value)
 
 
 def _unit(fields: dict[str, str]) -> tuple[str, float]:

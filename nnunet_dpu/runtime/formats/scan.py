@@ -76,7 +76,7 @@ def reading(path: Path) -> Iterator[None]:
     """Name the file in whatever a reading library raises."""
     try:
         yield
-    except (DPUError, MemoryError, PermissionError, FileNotFoundError):
+    except (DPUError, MemoryError, PermissionError, FileNotFoundError, ModuleNotFoundError):
         raise
     except Exception as error:
         cause = str(error).strip().rpartition("\n")[2] or type(error).__name__

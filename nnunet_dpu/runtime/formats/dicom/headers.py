@@ -15,7 +15,8 @@ from pydicom.tag import Tag
 
 from nnunet_dpu.runtime.formats.scan import reading
 
-_LOCALISER = re.compile(r"locali[sz]er|scout|topogram|surview|^(smart)?survey|pl(ane)?[ _]loc", re.IGNORECASE)
+LOCALISER = "a localiser"
+LOCALISER_WORDS = re.compile(r"locali[sz]er|scout|topogram|surview|^(smart)?survey|pl(ane)?[ _]loc", re.IGNORECASE)
 """What scanners call them. MR scanners seldom set the standard's `LOCALIZER` flag."""
 _GEOMETRY = {"ImagePositionPatient": 3, "ImageOrientationPatient": 6, "PixelSpacing": 2, "Rows": 1, "Columns": 1}
 _GE_CREATOR, _GE_COMPONENT, _GE_COMPONENTS = 0x00430010, 0x0043102F, {1: "PHASE", 2: "REAL", 3: "IMAGINARY"}
@@ -74,8 +75,8 @@ class Unused(NamedTuple):
     fails: bool = False
 
 
-def read_header(path: Path) -> list[Slice | Unused]:
-    """A file's slices, or why they are of no use. Raises if it is too damaged to tell."""
+def read_header(path: Path, *, localisers: bool = False) -> list[Slice | Unused]:
+    """A file's slices, or why they are of no use, as `localisers` usually are. Raises if it is too damaged to tell."""
     with reading(path), pydicom.config.disable_value_validation():
         tags = pydicom.dcmread(path, stop_before_pixels=True, force=True)
         kind = tags.file_meta.get("MediaStorageSOPClassUID") or tags.SOPClassUID
@@ -88,7 +89,7 @@ def read_header(path: Path) -> list[Slice | Unused]:
         if max(tags.keys(), default=0) <= _tag("FrameOfReferenceUID"):
             raise ValueError("it ends before its series is known")
         frames = range(len(tags.get("PerFrameFunctionalGroupsSequence") or [None]))
-        return [_read_slice(path, index, FrameTags(tags, index), kind.name) for index in frames]
+        return [_read_slice(path, index, FrameTags(tags, index), kind.name, localisers) for index in frames]
 
 
 class FrameTags:
@@ -113,15 +114,15 @@ def _items(groups: Dataset) -> list[Dataset]:
     return [element.value[0] for element in public if element.VR == "SQ" and element.value]
 
 
-def _read_slice(path: Path, index: int, get: FrameTags, kind: str) -> Slice | Unused:
+def _read_slice(path: Path, index: int, get: FrameTags, kind: str, localisers: bool) -> Slice | Unused:
     exam = tuple(str(get(key)) for key in ("PatientID", "StudyInstanceUID"))
     description = str(get("SeriesDescription") or "")
     series = _series(int(get("SeriesNumber") or 0), str(get("SeriesInstanceUID")), exam, description)
     words = [*_values(get("FrameType", "ImageType")), *_values(get("ComplexImageComponent"))]
     if get("Modality") == "MR" and get(_GE_CREATOR) == "GEMS_PARM_01":
         words += [_GE_COMPONENTS[code] for code in _values(get(_GE_COMPONENT)) if code in _GE_COMPONENTS]
-    if "LOCALIZER" in words or _LOCALISER.search(description):
-        return Unused(path, series, "a localiser")
+    if not localisers and ("LOCALIZER" in words or LOCALISER_WORDS.search(description)):
+        return Unused(path, series, LOCALISER)
     if _PHASE & {*words}:
         return Unused(path, series, "phase or imaginary images")
     numbers = {key: tuple(map(float, _values(get(key)))) for key in _GEOMETRY}

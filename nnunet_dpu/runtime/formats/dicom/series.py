@@ -7,6 +7,7 @@ from statistics import median
 from typing import NamedTuple
 
 from nnunet_dpu.errors import DPUError
+from nnunet_dpu.runtime.formats.dicom.choosing import chosen_series, only_localisers
 from nnunet_dpu.runtime.formats.dicom.headers import Series, Slice, Unused, read_header
 from nnunet_dpu.runtime.formats.dicom.joining import Stack, stacks_of
 from nnunet_dpu.runtime.formats.dicom.ordering import REPEATED, arrange, by_position, grouped, layers
@@ -23,14 +24,22 @@ class Found(NamedTuple):
     problem: str | None = None
 
 
-def find_series(files: Sequence[Path], root: Path, left_out: LeftOut) -> list[Found]:
-    """The cases among DICOM files at or below `root`. Whatever goes into none of them is added to `left_out`."""
+def find_series(files: Sequence[Path], root: Path, left_out: LeftOut, wanted: Sequence[str] = ()) -> list[Found]:
+    """The cases among DICOM files at or below `root`. Whatever goes into none of them is added to `left_out`.
+
+    With `wanted` numbers or descriptions, only the cases that hold such a series, under their usual names.
+    """
     images = _with_one_study([one for file in files for one in _read(file)])
+    chosen = chosen_series(images, wanted, left_out) if wanted else {one.series for one in images if one.series}
+    if wanted and (named := chosen & only_localisers(images)):
+        again = dict.fromkeys(one.path for one in images if one.series in named)
+        images = [one for one in images if one.path not in again]
+        images += [one for file in again for one in _read(file, localisers=True)]
     faults: dict[tuple[Path, Series | None], Unused] = {}
     for one in images:
         if isinstance(one, Unused) and one.fails:
             faults.setdefault((one.path.parent, one.series), one)
-        elif isinstance(one, Unused):
+        elif isinstance(one, Unused) and (one.series is None or one.series in chosen):
             left_out.add_image(one.path, one.reason)
     stacks = stacks_of([one for one in images if isinstance(one, Slice)], left_out)
     parts = sorted((part for stack in stacks for part in _contrasts(stack)), key=lambda part: -len(part.slices))
@@ -42,15 +51,18 @@ def find_series(files: Sequence[Path], root: Path, left_out: LeftOut) -> list[Fo
         # A file that is too damaged to tell its series may be missing from any in its folder.
         places = {(one.path.parent, series) for one in part.slices for series in (one.series, None)} & faults.keys()
         reasons = sorted(unexplained.pop(place, faults[place]).reason for place in places)
-        found.append(_case(name, part.slices, reasons[0] if reasons else None, left_out))
+        if any(one.series in chosen for one in part.slices):
+            found.append(_case(name, part.slices, reasons[0] if reasons else None, left_out))
     for (folder, series), fault in unexplained.items():
-        found.append(Found(names.take(folder, [series] if series else []), [fault.path], problem=fault.reason))
+        name = names.take(folder, [series] if series else [])
+        if series is None or series in chosen:
+            found.append(Found(name, [fault.path], problem=fault.reason))
     return found
 
 
-def _read(file: Path) -> Sequence[Slice | Unused]:
+def _read(file: Path, *, localisers: bool = False) -> Sequence[Slice | Unused]:
     try:
-        return read_header(file)
+        return read_header(file, localisers=localisers)
     except (DPUError, OSError) as error:
         return [Unused(file, None, str(error), fails=True)]
 
