@@ -1,9 +1,10 @@
 """Writing files so that a kill or a full disk never leaves half of one under its final name."""
 
+import csv
 import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,18 @@ def write_json(path: Path, content: Any) -> None:
     """Write a JSON file atomically."""
     with atomic(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def spreadsheet(path: Path) -> Iterator[Callable[[Iterable[object]], object]]:
+    """Write a CSV file atomically, with the function that adds a row. Text that looks like a formula gets a `'`."""
+
+    def as_text(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    with atomic(path) as partial, partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        writer = csv.writer(file)
+        yield lambda row: writer.writerow(map(as_text, row))
 
 
 def file_digest(path: Path) -> str:

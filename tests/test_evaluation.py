@@ -194,7 +194,7 @@ def test_report(model, tmp_path, capsys, labelled):
     html, facts = page.read_text(), json.loads(page.with_suffix(".json").read_text())
     assert "Not good enough: &lt;i&gt;.onnx" in html
     assert not re.search(r"<b>\d_?: |: <b>|<i>|<script|https?:", html)
-    assert html.count("data:image/png") == 3 * (2 + labelled)
+    assert html.count("data:image/jpeg") == 3 * (2 + labelled)
     assert "RV loses" in facts["models"][1]["reason"]
     assert all(facts["models"][1]["reason"] in text for text in (html, capsys.readouterr().out))
     assert facts["measure"] == ("dice" if labelled else "agreement")

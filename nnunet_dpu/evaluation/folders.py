@@ -1,6 +1,5 @@
 """Scoring a folder of predictions against a folder of references."""
 
-import csv
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +12,10 @@ from nnunet_dpu.evaluation.metrics import HD95_CONVENTION, Score, score_segments
 from nnunet_dpu.evaluation.pairing import files_for, label_files, left_out, reference_cases
 from nnunet_dpu.evaluation.statistics import Scores, summarise
 from nnunet_dpu.evaluation.structures import Structures
-from nnunet_dpu.files import atomic, write_json
+from nnunet_dpu.files import spreadsheet, write_json
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.engine import usable_cores
+from nnunet_dpu.runtime.volumes import label_text
 
 __all__ = ["conventions", "evaluate", "files_for", "label_files", "read_labels", "score_files"]
 
@@ -96,11 +96,9 @@ def evaluate(
         "predictions": left_out(predictions, guesses.values()),
     }
     output.mkdir(parents=True, exist_ok=True)
-    with (
-        atomic(output / "cases.csv") as partial,
-        partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        csv.writer(file).writerows(_rows(scores, members))
+    with spreadsheet(output / "cases.csv") as add_row:
+        for row in _rows(scores, members):
+            add_row(row)
     write_json(output / "summary.json", summary)
     return summary
 
@@ -110,9 +108,4 @@ def _rows(scores: Scores, members: Mapping[str, tuple[int, ...]]) -> Iterator[Se
     for case, found in scores.items():
         for name, labels in members.items():
             values = found[name]._replace(miss=int(found[name].miss)) if name in found else [""] * len(Score._fields)  # type: ignore[arg-type]
-            yield [_text(case), "+".join(map(str, labels)), *values, _text(name)]
-
-
-def _text(cell: str) -> str:
-    """Keep a spreadsheet from taking a name for a formula."""
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+            yield [case, label_text(labels), *values, name]

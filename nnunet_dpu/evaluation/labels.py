@@ -8,7 +8,7 @@ import numpy as np
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.pairing import label_name, listed
-from nnunet_dpu.evaluation.segments import Piece, Segments, by_value, pieces_of
+from nnunet_dpu.evaluation.segments import Piece, Segments, by_value, flattened, pieces_of
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.runtime.channels import plain_colours
 from nnunet_dpu.runtime.formats import ending_of, open_scan
@@ -22,6 +22,14 @@ def read_labels(path: Path, onto: Grid | None = None) -> tuple[np.ndarray, Grid]
     """A label map's own values as integers (frame, z, y, x), turned to lie on `onto` if given, and its grid."""
     scan = open_scan(path)
     return _label_map(scan, path, onto), onto or scan.grid
+
+
+def read_mask(path: Path, onto: Grid, structures: Structures | None) -> np.ndarray:
+    """Labels in any form, as one label map (frame, z, y, x) on `onto`."""
+    labels = Labels(path, structures)
+    if structures and (labels.cropped or path.is_dir()):
+        return np.stack([flattened(frame, onto.shape, structures) for frame in labels.read(onto)])
+    return read_labels(path, onto)[0]
 
 
 class Labels:

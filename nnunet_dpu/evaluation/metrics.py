@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 
 from nnunet_dpu.evaluation.segments import IGNORE, Segments, box_around, by_value, mask_in, pieces_of
 from nnunet_dpu.evaluation.structures import Structures
+from nnunet_dpu.runtime.volumes import voxel_size
 
 HD95_CONVENTION = "the larger of the two directed 95th percentiles (not medpy's pooled percentile)"
 
@@ -53,7 +54,7 @@ def score_segments(
     """As `score_masks`, for structures that may overlap, in an image of that shape."""
     flat = tuple(axis for axis, size in enumerate(shape) if size == 1)
     steps = np.delete(spacing, flat)
-    diagonal, scores = math.hypot(*(steps * np.delete(shape, flat))), {}
+    diagonal, voxel, scores = math.hypot(*(steps * np.delete(shape, flat))), voxel_size(shape, spacing), {}
     for name in {**reference, **prediction}:
         if name == IGNORE:
             continue
@@ -63,15 +64,15 @@ def score_segments(
         if IGNORE in reference:
             masks = list(masks & ~mask_in(box, reference[IGNORE]))
         if masks[0].any() or masks[1].any():
-            scores[name] = _score(masks[0].squeeze(flat), masks[1].squeeze(flat), steps, diagonal, tolerance)
+            scores[name] = _score(masks[0].squeeze(flat), masks[1].squeeze(flat), steps, diagonal, voxel, tolerance)
     return scores
 
 
 def _score(
-    reference: np.ndarray, prediction: np.ndarray, steps: np.ndarray, diagonal: float, tolerance: float
+    reference: np.ndarray, prediction: np.ndarray, steps: np.ndarray, diagonal: float, voxel: float, tolerance: float
 ) -> Score:
     true, predicted, both = (int(np.count_nonzero(mask)) for mask in (reference, prediction, reference & prediction))
-    hd95, nsd, miss, voxel = diagonal, 0.0, not (true and predicted), float(steps.prod())
+    hd95, nsd, miss = diagonal, 0.0, not (true and predicted)
     if not miss:
         surfaces = _surface(reference), _surface(prediction)
         directed = [_distances(*surfaces, steps), _distances(*surfaces[::-1], steps)]

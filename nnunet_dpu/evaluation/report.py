@@ -4,29 +4,19 @@ import math
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from nnunet_dpu.evaluation.comparison import Comparison
-from nnunet_dpu.evaluation.overlays import colour, data_uri, overlays
-from nnunet_dpu.files import atomic, write_json
+from nnunet_dpu.evaluation.overlays import overlays
+from nnunet_dpu.evaluation.pages.writing import data_uri, write_page
+from nnunet_dpu.files import write_json
 
 
 def write_report(comparison: Comparison, page: Path) -> None:
     """Write `page`, and a `.json` beside it."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
     facts = comparison.facts
-    html = environment.get_template("report.html").render(
-        facts, chart=_chart(facts["models"]), examples=_examples(comparison), colour=colour
-    )
+    context = facts | {"chart": _chart(facts["models"]), "examples": _examples(comparison)}
     page.parent.mkdir(parents=True, exist_ok=True)
     write_json(page.with_suffix(".json"), facts)
-    with atomic(page) as partial:
-        partial.write_text(html, encoding="utf-8", errors="backslashreplace")
+    write_page(page, Path(__file__).with_name("report.html"), context)
 
 
 def _examples(comparison: Comparison) -> list[dict[str, Any]]:

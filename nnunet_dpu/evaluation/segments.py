@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.structures import Structures
+from nnunet_dpu.runtime.volumes import SLAB_VOXELS
 
 Box = tuple[slice, ...]
 IGNORE = "ignore"
@@ -29,9 +29,25 @@ def pieces_of(labels: np.ndarray, start: Sequence[int] = (0, 0, 0)) -> dict[int,
     """A view for each label but 0, of a label map whose first voxel lies at `start`."""
     return {
         label: Piece(tuple(slice(s.start + n, s.stop + n) for s, n in zip(box, start)), labels[box], label)
-        for label, box in enumerate(ndimage.find_objects(labels), 1)
-        if box
+        for label, box in _boxes(labels).items()
     }
+
+
+def _boxes(labels: np.ndarray) -> dict[int, Box]:
+    """Around each label but 0, from the ends of its runs. The runtime-only install has no scipy to do this."""
+    low = np.full((labels.ndim, int(labels.max()) + 1), labels.size)
+    high, depth = np.zeros_like(low), max(SLAB_VOXELS * len(labels) // labels.size, 1)
+    for top in range(0, len(labels), depth):
+        slab = np.ascontiguousarray(labels[top : top + depth])
+        changes, ends = slab[..., 1:] != slab[..., :-1], np.ones(slab.shape, bool)
+        ends[..., 1:-1] = changes[..., 1:] | changes[..., :-1]
+        found = np.flatnonzero(ends & (slab > 0))
+        values, places = slab.ravel()[found], np.unravel_index(found + top * slab[0].size, labels.shape)
+        for lows, highs, place in zip(low, high, places):
+            np.minimum.at(lows, values, place)
+            np.maximum.at(highs, values, place + 1)
+    present = np.flatnonzero(high[0]).tolist()
+    return {label: tuple(map(slice, low[:, label].tolist(), high[:, label].tolist())) for label in present}
 
 
 def by_value(pieces: Mapping[int, Piece], structures: Structures | None) -> Segments:
@@ -66,7 +82,7 @@ def mask_in(box: Box, pieces: Iterable[Piece]) -> np.ndarray:
 
 
 def flattened(segments: Segments, shape: Sequence[int], structures: Structures) -> np.ndarray:
-    """One label map, for a picture. Where named segments overlap, the smaller region or later structure shows."""
+    """One label map. Where named segments overlap, the smaller region or later structure shows."""
     labels = np.zeros(shape, np.uint16)
     for name, members in sorted(structures.members.items(), key=lambda item: -len(item[1])):
         inner = [other for other in structures.members.values() if set(other) < set(members)]

@@ -10,11 +10,12 @@ import numpy as np
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.labels import read_labels
-from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.channels import read_channels
-from nnunet_dpu.runtime.findings import Intensities, geometry, intensities, voxel_volume
+from nnunet_dpu.runtime.findings import Intensities, geometry, intensities
+from nnunet_dpu.runtime.legend import structures_of
 from nnunet_dpu.runtime.spec import ModelSpec, TrainingRange
+from nnunet_dpu.runtime.volumes import label_counts, membership, voxel_volume
 from nnunet_dpu.trained.dataset import Split
 
 READ_VOXELS, READ_CASES = 2**29, 20
@@ -51,14 +52,14 @@ def training_range(spec: ModelSpec, split: Split, fingerprint: Mapping[str, Any]
             known["intensity"][channel] = dict(zip(Intensities._fields, map(_span, np.transpose(found))))  # type: ignore[arg-type]
     if volumes:
         *each, known["foreground"] = map(_span, np.transpose(volumes))
-        known["volumes"] = dict(zip(Structures.from_labels(spec.labels).members, each))  # type: ignore[arg-type]
+        known["volumes"] = dict(zip((one.name for one in structures_of(spec)), each))  # type: ignore[arg-type]
     return known
 
 
 def _read(spec: ModelSpec, split: Split) -> tuple[list[np.ndarray], list[list[Intensities]], list[list[float]]]:
     """Each case's geometry, each channel's intensities, and each frame's volumes with the foreground's last."""
-    members = list(Structures.from_labels(spec.labels).members.values())
-    members.append(tuple({label for labels in members for label in labels if label}))
+    table = membership(spec)
+    table = np.vstack([table, table.any(0) & (np.arange(table.shape[1]) > 0)])
     measured, volumes, voxels = [], [], 0
     channels: list[list[Intensities]] = [[] for _ in spec.channels]
     cases = [*split.training, *split.validation]
@@ -74,8 +75,8 @@ def _read(spec: ModelSpec, split: Split) -> tuple[list[np.ndarray], list[list[In
                 for found, values, channel in zip(channels, read_channels(scans, spec)[0], spec.channels):
                     found += filter(None, [intensities(values, channel["scheme"])])
                 for frame in read_labels(split.labels[case.name])[0] if case.name in split.labels else ():
-                    counts = np.bincount(frame[frame > 0], minlength=max(members[-1]) + 1)
-                    volumes.append([counts[list(each)].sum() * voxel_volume(scans[0].grid, spec) for each in members])
+                    counts = label_counts(max(int(frame.max()) + 1, table.shape[1]), frame)[: table.shape[1]]
+                    volumes.append(list(table @ counts * voxel_volume(scans[0].grid, spec)))
         except DPUError as error:
             logger.warning("Left out of the training range: %s", error)
     return measured, channels, volumes

@@ -12,6 +12,7 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.preparation import model_turn, turned_spacing
 from nnunet_dpu.runtime.spec import ModelSpec, TrainingRange
+from nnunet_dpu.runtime.volumes import voxel_volume
 
 FAR = 2.0
 """The factor beyond the training range from which a scan is named."""
@@ -87,10 +88,15 @@ def range_text(spec: ModelSpec, known: TrainingRange) -> str:
     return f"a spacing of {about}{_by(known['spacing'])} {unit} and an extent of {least}{_by(known['extent'])} {unit}"
 
 
+def range_margin(known: TrainingRange) -> float:
+    """The factor by which each range is widened before use."""
+    return FEW_CASES_MARGIN if known["cases"] < FEW_CASES else 1
+
+
 def _beyond(measured: np.ndarray, known: TrainingRange) -> np.ndarray:
     """The logarithm of the factor by which each value is above (positive) or below (negative) its range."""
     ranges = np.array([[span or [np.nan] * 2 for span in spans] for spans in (known["spacing"], known["extent"])])
-    margin = FEW_CASES_MARGIN if known["cases"] < FEW_CASES else 1
+    margin = range_margin(known)
     return np.nan_to_num(np.log(measured / np.clip(measured, ranges[..., 0] / margin, ranges[..., 1] * margin)))
 
 
@@ -163,13 +169,6 @@ def intensity_findings(voxels: np.ndarray, spec: ModelSpec) -> list[Finding]:
                 )
                 findings.append(Finding("intensity", whole / shared if shared > 0 else math.inf, message))
     return findings
-
-
-def voxel_volume(grid: Grid, spec: ModelSpec) -> float:
-    """In millilitres; 1 for a picture. A lone slice counts as 1 mm thick, since its header may claim anything."""
-    if grid.spacing is None or spec.reader == "pixels":
-        return 1.0
-    return math.prod(step for step, size in zip(grid.spacing, grid.shape) if size > 1) / 1000
 
 
 def mask_findings(mask: np.ndarray, grid: Grid, spec: ModelSpec) -> list[Finding]:
