@@ -87,6 +87,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--sliding-window", action="store_true", help="use nnU-Net's windows even for a student, which needs none")
     add("--keep-islands", action="store_true", help="skip the model's postprocessing")
     add("--probabilities", action="store_true", help="also write each case's probabilities as .npz")
+    add("--volumes", action="store_true", help="also write each structure's millilitres to volumes.csv")
+    add("--review", action="store_true", help="rank the cases to check first, in review.csv and review.html")
     add("--skip-finished", action="store_true", help="leave out cases whose mask exists")
     add("--threads", type=int, help="CPU threads (default: all)")
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")

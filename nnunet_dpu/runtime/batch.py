@@ -1,8 +1,9 @@
 """Segmenting many cases into a folder."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +12,14 @@ import numpy as np
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.cases import Case
+from nnunet_dpu.runtime.formats.scan import Scan
 from nnunet_dpu.runtime.listing import MASKS_MARK
 from nnunet_dpu.runtime.outputs import existing, save_mask
-from nnunet_dpu.runtime.segmenter import Segmenter
+from nnunet_dpu.runtime.segmenter import Result, Segmenter
 from nnunet_dpu.runtime.stopwatch import Stopwatch
+
+Keeper = Callable[[Case, Scan, Callable[..., Result], Callable[[Result], None], Stopwatch], None]
+"""Handles a case that is open, given the functions that segment it and that save the result."""
 
 
 class Outcome(NamedTuple):
@@ -59,7 +64,12 @@ def is_finished(case: Case, folder: Path, *, probabilities: bool) -> bool:
 
 
 def segment_cases(
-    segmenter: Segmenter, cases: Sequence[Case], folder: Path, *, probabilities: bool = False
+    segmenter: Segmenter,
+    cases: Sequence[Case],
+    folder: Path,
+    *,
+    probabilities: bool = False,
+    keeper: Keeper | None = None,
 ) -> Generator[Outcome, None, None]:
     """Segment one case a thread, and yield their outcomes in order. A case that fails does not stop the others.
 
@@ -67,20 +77,31 @@ def segment_cases(
     """
     side_by_side, writer = len(cases) >= segmenter.threads > 1, _Writer()
 
+    def save(case: Case, scan: Scan, watch: Stopwatch, result: Result) -> None:
+        with watch("write"):
+            if (chances := result.probabilities) is not None:
+                with writer.file(folder / f"{case.name}.npz") as file:
+                    np.savez_compressed(file, probabilities=chances[0] if len(chances) == 1 else chances)
+            save_mask(case, scan, result.mask, segmenter.spec, mask_path(case, folder), writer.file)
+
     def segment(case: Case) -> Outcome:
         watch = Stopwatch()
         try:
             with case.named_errors():
                 with watch("read"):
                     scans = case.open(segmenter.spec)
-                result = segmenter.segment_scans(
-                    scans, name=case.name, probabilities=probabilities, alone=not side_by_side, watch=watch
+                run = partial(
+                    segmenter.segment_scans,
+                    scans,
+                    name=case.name,
+                    probabilities=probabilities,
+                    alone=not side_by_side,
+                    watch=watch,
                 )
-                with watch("write"):
-                    if (chances := result.probabilities) is not None:
-                        with writer.file(folder / f"{case.name}.npz") as partial:
-                            np.savez_compressed(partial, probabilities=chances[0] if len(chances) == 1 else chances)
-                    save_mask(case, scans[0], result.mask, segmenter.spec, mask_path(case, folder), writer.file)
+                if keeper:
+                    keeper(case, scans[0], run, partial(save, case, scans[0], watch), watch)
+                else:
+                    save(case, scans[0], watch, run())
         except DPUError as error:
             return Outcome(str(error), watch.seconds)
         return Outcome(None, watch.seconds)

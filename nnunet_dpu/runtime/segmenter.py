@@ -5,9 +5,10 @@ import logging
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,10 +19,10 @@ from nnunet_dpu.runtime.engine import Engine, usable_cores
 from nnunet_dpu.runtime.findings import Finding, geometry_findings, intensity_findings, mask_findings
 from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
 from nnunet_dpu.runtime.grid import check_size
-from nnunet_dpu.runtime.inference import infer
+from nnunet_dpu.runtime.inference import Observer, infer
 from nnunet_dpu.runtime.islands import remove_islands
 from nnunet_dpu.runtime.outputs import save_mask, written_as
-from nnunet_dpu.runtime.preparation import prepare
+from nnunet_dpu.runtime.preparation import Prepared, prepare
 from nnunet_dpu.runtime.spec import METADATA_KEY, ModelSpec, read_model
 from nnunet_dpu.runtime.stopwatch import Stopwatch
 
@@ -39,6 +40,20 @@ class Result(NamedTuple):
     mask: np.ndarray
     probabilities: np.ndarray | None
     findings: list[Finding]
+
+
+class Follower(Protocol):
+    """Follows a case through the pipeline, frame by frame, as `--review` does."""
+
+    @property
+    def observer(self) -> Observer:
+        """For the next frame's logits."""
+
+    def note_pieces(self, mask: np.ndarray) -> None:
+        """See a frame's mask before its islands are removed."""
+
+    def look_again(self, mask: np.ndarray, prepared: Prepared | None, infer: Callable[..., None]) -> None:
+        """See it finished. `infer(prepared, mask=...)` runs the network on anything else, without mirroring."""
 
 
 class Segmenter:
@@ -139,6 +154,7 @@ class Segmenter:
         probabilities: bool = False,
         alone: bool = True,
         watch: Stopwatch | None = None,
+        follower: Follower | None = None,
     ) -> Result:
         """The pipeline, for the files of one case. Unless `alone`, other threads are taken to keep the cores busy."""
         scans = as_model_takes(scans, self.spec)
@@ -156,23 +172,27 @@ class Segmenter:
                 check_size(shape, "Its probabilities would have", "Predict it without them.")
                 chances = np.zeros(shape, np.float32)
                 chances[:, 0] = not spec.regions
+            engine = self._parallel if alone or large else self._single
+            run = partial(infer, spec=spec, network=engine, sliding_window=self._sliding_window)
             for index in range(len(frames)):
                 with watch("prepare"):
                     prepared = prepare(frames.pop(0), grid, spec, name)
                 if prepared is not None:
-                    engine = self._parallel if alone or large else self._single
                     with watch("restore"):
-                        infer(
+                        run(
                             prepared,
-                            spec,
-                            engine,
-                            mask[index],
-                            None if chances is None else chances[index],
+                            mask=mask[index],
+                            probabilities=None if chances is None else chances[index],
                             mirror=self._mirror,
-                            sliding_window=self._sliding_window,
                             watch=watch,
+                            observer=follower.observer if follower else None,
                         )
+                        if follower:
+                            follower.note_pieces(mask[index])
                         remove_islands(mask[index], self._keep_largest)
+                if follower:
+                    with watch("review"):
+                        follower.look_again(mask[index], prepared, run)
         findings += mask_findings(mask, grid, spec)
         for finding in findings:
             logger.warning("%s: %s", name, finding.message, extra={"finding": finding})

@@ -1,7 +1,9 @@
 """Choosing the part of one slice that best shows how some label maps differ."""
 
+import base64
+import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,17 @@ class Section(NamedTuple):
     number: int
     corner: Sequence[int]
     labels: np.ndarray
+
+    def pack(self) -> list[Any]:
+        """As JSON values."""
+        labels = base64.b64encode(zlib.compress(self.labels.astype("<u2").tobytes(), 1)).decode()
+        return [self.axis, self.number, list(self.corner), self.labels.shape, labels]
+
+    @classmethod
+    def unpack(cls, packed: Sequence[Any]) -> "Section":
+        """The inverse of `pack`."""
+        axis, number, corner, shape, labels = packed
+        return cls(axis, number, corner, np.frombuffer(zlib.decompress(base64.b64decode(labels)), "<u2").reshape(shape))
 
 
 def section_of(masks: Sequence[np.ndarray], grid: Grid) -> Section:
