@@ -136,9 +136,9 @@ class _Writer:
 
     def stop(self) -> None:
         self._stopped = True
-        for partial in self._unfinished.copy():
+        for file in self._unfinished.copy():
             with suppress(OSError):
-                partial.unlink()
+                file.unlink()
 
     def _check(self) -> None:
         if self._stopped:
