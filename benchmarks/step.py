@@ -8,11 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnxruntime
 import torch
-from measuring import ACDC, HEAD_NECK, TEACHER, run_chosen, trained
+from measuring import ACDC, HEAD_NECK, TEACHER, call, process, run_chosen, trained
 from nnunetv2.paths import nnUNet_preprocessed
 
 from nnunet_dpu.devices import tune
+from nnunet_dpu.distillation.passes import Passes
 from nnunet_dpu.files import read_json
 from nnunet_dpu.trained.folds import open_teacher
 from nnunet_dpu.trained.location import locate
@@ -53,7 +56,21 @@ def steps(work: Path, dataset: Path, configuration: str, teacher: Path | str) ->
     return result
 
 
+def teacher_engines(work: Path) -> dict[str, Any]:
+    """Seconds for one window of the stock teacher, in each engine that could make its pass."""
+    tune(CPU)
+    teacher = open_teacher(locate(TEACHER))
+    result = {"export": process("nnunet-dpu", "export", TEACHER, "-o", work / "model.onnx")["seconds"]}
+    for name, mixed in {"torch": True, "torch_fp32": False}.items():
+        examiner = Passes(teacher=teacher, device=CPU, mixed_precision=mixed).examiner()
+        result[name] = round(statistics.median(examiner.seconds_a_window() for _ in range(ROUNDS)), 4)
+    session = onnxruntime.InferenceSession(work / "model.onnx")
+    window = np.zeros((1, 1, *teacher.setup.configuration.patch_size), np.float32)
+    return result | {"onnxruntime": call(lambda: session.run(None, {"image": window}), ROUNDS)}
+
+
 RUNS = {
+    "teacher_engines": teacher_engines,
     "acdc_step": partial(steps, dataset=ACDC, configuration="2d", teacher=TEACHER),
     "head_neck_step": partial(steps, dataset=HEAD_NECK, configuration="3d_fullres", teacher="head_neck_8m"),
 }

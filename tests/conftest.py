@@ -3,7 +3,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-from toys import Workspace, toy_model
+from toys import Workspace, cli, toy_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
@@ -33,3 +33,21 @@ def workspace(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return toy_model(tmp_path_factory.mktemp("model") / "toy.onnx")
+
+
+@pytest.fixture
+def until_export(monkeypatch):
+    """Runs `distill` up to its export, which takes longer than these trainings. Returns each student and its steps."""
+    students = []
+
+    def stop(job, inputs, answering, student, settled, steps, made):
+        students.append((student, steps))
+        raise KeyboardInterrupt
+
+    def run(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr("nnunet_dpu.workflows.distill.stages._export_and_judge", stop)
+            assert cli("distill", *arguments) == 130
+        return students[-1]
+
+    return run

@@ -45,8 +45,7 @@ def test_stored_answers_are_nnunets_prediction(workspace, tmp_path, monkeypatch,
     image = np.random.default_rng(0).standard_normal((1, 5, 27, 50), np.float32)
     passes = Passes(teacher=open_teacher(locate(folder)), device=CPU, mixed_precision=False)
     questions = [(tmp_path / "answer.b2nd", lambda: image)]
-    passes.first(questions)
-    passes.further(questions, 1e9 * mirror)
+    passes.run([questions], 1e9 * mirror, essential=1)
     answer = read_answer(questions[0][0])
     expected = stock_predictor(folder, range(folds), mirror=mirror).predict_logits_from_preprocessed_data(
         torch.tensor(image)
@@ -120,8 +119,7 @@ def test_one_fold_at_a_time_is_in_memory(workspace, tmp_path):
     folder = [space.teacher(fold, seed=fold, mirror=None) for fold in range(3)][-1]
     passes = Passes(teacher=open_teacher(locate(folder)), device=CPU, report=lambda _: counts.append(stock_teachers()))
     questions = [(tmp_path / "answer.b2nd", lambda: np.ones((1, 1, 32, 32), np.float32))]
-    passes.first(questions)
-    passes.further(questions, 1e9)
+    passes.run([questions], 1e9, essential=1)
     assert counts == [before + 2] * 3  # As it was read, and as it runs.
 
 

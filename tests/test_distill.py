@@ -28,7 +28,7 @@ from nnunet_dpu.trained.checkpoint import load_checkpoint
 from nnunet_dpu.trained.dataset import RawDataset
 from nnunet_dpu.trained.location import locate
 from nnunet_dpu.workflows import distill, environment
-from nnunet_dpu.workflows.distill import estimates, stages
+from nnunet_dpu.workflows.distill import estimates
 from nnunet_dpu.workflows.distill.budget import Budget
 from nnunet_dpu.workflows.distill.judging import advice
 from nnunet_dpu.workflows.distill.orientation import check_orientation
@@ -41,24 +41,6 @@ from nnunet_dpu.workflows.distill.sources import gather
 def short(tmp_path):
     (tmp_path / "settings.json").write_text(json.dumps(SHORT))
     return ["--settings", tmp_path / "settings.json", "-o", tmp_path / "m.onnx"]
-
-
-@pytest.fixture
-def until_export(monkeypatch):
-    """Runs `distill` up to its export, which takes longer than these trainings. Returns each student and its steps."""
-    students = []
-
-    def stop(job, inputs, answering, student, settled, steps, made):
-        students.append((student, steps))
-        raise KeyboardInterrupt
-
-    def run(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(stages, "_export_and_judge", stop)
-            assert cli("distill", *arguments) == 130
-        return students[-1]
-
-    return run
 
 
 def without_variables(monkeypatch):
@@ -88,7 +70,8 @@ def test_unlabelled_scans_need_no_variables_and_a_rerun_resumes(
     assert (facts["measure"], facts["tolerance"]) == ("agreement", 2)
     assert "assumed to have been trained on LPS" in (tmp_path / "m.report.html").read_text()
     log = (tmp_path / "m.work/distill.log").read_text()
-    assert all(text in log for text in ("The teacher's pass 1", "Epoch 1", "Exporting"))
+    assert "from 5 cases, with 1 held out" in log
+    assert all(text in log for text in ("islands in 5 cases", "The teacher's pass 1", "Epoch 1", "Exporting"))
     until_export(*command)  # It may replace what it wrote, and nothing else.
     (tmp_path / "m.onnx").write_text("mine")
     assert cli("distill", *command) == 1

@@ -7,12 +7,15 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.training.nnUNetTrainer.variants.network_architecture.nnUNetTrainerBN import nnUNetTrainerBN
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-from toys import CLASSES, CPU, REGIONS, make_setup
+from PIL import Image
+from toys import CLASSES, CPU, REGIONS, make_setup, save
 
 from nnunet_dpu.distillation.teacher import Teacher
 from nnunet_dpu.errors import DPUError
@@ -235,15 +238,34 @@ PUBLIC = {  # The trainer, the configuration, and whether the weights are those 
 }
 
 
+def scans_for(setup, folder):
+    """Two small scans of noise, in the model's own format."""
+    folder.mkdir()
+    ending, channels, rng = setup.dataset["file_ending"], len(setup.channels), np.random.default_rng(0)
+    for case in "ab":
+        if ending == ".png":
+            Image.fromarray(rng.integers(255, size=(40, 48, channels), dtype=np.uint8).squeeze()).save(
+                folder / f"{case}_0000.png"
+            )
+        elif ending == ".tif":
+            tifffile.imwrite(folder / f"{case}_0000.tif", rng.integers(255, size=(12, 20, 24), dtype=np.uint8))
+        else:
+            for channel in range(channels):
+                save(folder / f"{case}_{channel:04d}.nii.gz", rng.normal(0, 400, (24, 20, 6)).astype(np.float32))
+    return folder
+
+
 @pytest.mark.filterwarnings("ignore:Detected old")
 @pytest.mark.parametrize("name", PUBLIC)
-def test_public_models_open_or_are_refused_by_name(real_data, tmp_path, name):
+def test_public_models_teach_or_are_refused_by_name(real_data, tmp_path, until_export, name):
     trainer, configuration, stock = PUBLIC[name]
     plans, dataset = (read_json(real_data / "plans" / name / file) for file in ("plans.json", "dataset.json"))
     for entry in plans["configurations"].values():
         entry["unet_max_num_features"] = 2
         if options := entry.get("architecture", {}).get("arch_kwargs"):
             options["features_per_stage"] = [2] * options["n_stages"]
+    stride = np.prod(PlansManager(plans).get_configuration(configuration).pool_op_kernel_sizes, 0).tolist()
+    plans["configurations"][configuration]["patch_size"] = patch = [*stride[:-1], 2 * stride[-1]]
     write_json(tmp_path / "plans.json", plans)
     write_json(tmp_path / "dataset.json", dataset)
     setup = Setup(PlansManager(plans), configuration, dataset)
@@ -256,10 +278,19 @@ def test_public_models_open_or_are_refused_by_name(real_data, tmp_path, name):
         {"network_weights": network.state_dict(), "trainer_name": trainer, "init_args": arguments}, tmp_path / "a"
     )
     if stock:
-        model, stride = open_model(tmp_path / "a"), torch.tensor(setup.configuration.pool_op_kernel_sizes).prod(0)
-        images = torch.randn(1, len(setup.channels), *stride[:-1], 2 * stride[-1])
+        model, images = open_model(tmp_path / "a"), torch.randn(1, len(setup.channels), *patch)
         assert torch.equal(model.networks["all"](images), network(images))
-        assert describe(model, None).patch == setup.configuration.patch_size
+        write_json(
+            tmp_path / "settings.json",
+            {"epochs": 1, "iterations_per_epoch": 1, "val_iterations_per_epoch": 1, "teacher_share": 0},
+        )
+        options = ["--settings", tmp_path / "settings.json", "-o", tmp_path / "m.onnx"]
+        options += ["--orientation", "LPS"] * setup.dataset["file_ending"].startswith(".nii")
+        assert until_export(tmp_path / "a", "--images", scans_for(setup, tmp_path / "scans"), *options)[1] == 1
+        (final,) = tmp_path.glob("m.work/**/checkpoint_final.pth")
+        (terms,) = load_checkpoint(final, final)["dpu"]["terms"]
+        assert list(terms)[:2] == ["supervised", "kd"]
+        assert np.isfinite(list(terms.values())).all()
     else:
         with pytest.raises(DPUError, match=f"{trainer}, which is not installed.*nnUNet_extTrainer"):
             open_model(tmp_path / "a")

@@ -1,10 +1,10 @@
 """The teacher's passes over the cases, for as long as there is time."""
 
 import itertools
-import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -43,18 +43,25 @@ class Passes:
         network = self.teacher.networks[self.order[number][0]]
         return Examiner(network, self.teacher.setup, self.device, mixed_precision=self.mixed_precision)
 
-    def first(self, questions: Sequence[Question], seconds: float = math.inf) -> None:
-        """Answer the cases that have no answer, in order, while the next one is likely to end within `seconds`."""
-        missing, started = [question for question in questions if not question[0].exists()], time.monotonic()
-        examiner = self.examiner() if missing else None
-        for index, question in enumerate(missing):
-            if examiner is None or (index and (time.monotonic() - started) * (index + 1) > seconds * index):
-                return
-            self.ask(examiner, question, 0, f"case {index + 1} of {len(missing)}")
+    def run(self, cases: Sequence[Iterable[Question]], seconds: float, *, essential: int) -> None:
+        """Answer the first `essential` cases, and more while the next is likely to end within `seconds`.
 
-    def further(self, questions: Sequence[Question], seconds: float) -> None:
+        If that leaves time, add folds and mirrorings, up to half of it. A case's questions are read in its turn.
+        """
+        started, asked, answered, examiner = time.monotonic(), 0, list[Question](), cache(self.examiner)
+        for index, case in enumerate(cases):
+            if index >= essential and (time.monotonic() - started) * (asked + 1) > seconds * max(asked, 1):
+                return
+            answered += (questions := list(case))
+            missing = [question for question in questions if not question[0].exists()]
+            asked += bool(missing)
+            for question in missing:
+                self._ask(examiner(), question, 0, f"case {index + 1} of {len(cases)}")
+        del examiner
+        self._further(answered, seconds / 2)
+
+    def _further(self, answered: Sequence[Question], seconds: float) -> None:
         """Add whole passes over the answered cases, while all that were ever made take no more than `seconds`."""
-        answered = [question for question in questions if question[0].exists()]
         for number in range(1, len(self.order)):
             spent = [read_answer(path)[2:] for path, _ in answered]
             if (number + 1) * sum(took / passes for passes, took in spent) > seconds:
@@ -62,10 +69,10 @@ class Passes:
             if behind := [question for question, (passes, _) in zip(answered, spent) if passes == number]:
                 examiner = self.examiner(number)
                 for index, question in enumerate(behind):
-                    self.ask(examiner, question, number, f"case {index + 1} of {len(behind)}")
+                    self._ask(examiner, question, number, f"case {index + 1} of {len(behind)}")
                 del examiner
 
-    def ask(self, examiner: Examiner, question: Question, number: int, place: str) -> None:
+    def _ask(self, examiner: Examiner, question: Question, number: int, place: str) -> None:
         """Make one pass over one case."""
         path, read = question
         earlier = read_answer(path) if path.exists() else None

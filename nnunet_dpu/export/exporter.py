@@ -96,7 +96,7 @@ def _tune(
     """The graph to write, its postprocessing, its precision, and the reason for that."""
     held_out, steps, masks = HeldOut(split, spec, scratch), keep_largest or [], None
     if keep_largest is None and len(held_out.cases) >= MIN_ISLAND_CASES:
-        logger.info("Looking for islands in %d held-out cases.", len(held_out.cases))
+        logger.info("Looking for islands in %d cases.", len(held_out.cases))
         steps, masks = held_out.choose_islands(held_out.predict(graph, []))
     if wanted == "fp32":
         return graph, steps, "fp32", "as requested"
@@ -106,7 +106,7 @@ def _tune(
     if not (split.training and held_out.cases):
         lack = "no labelled cases to calibrate and check INT8 on; name the raw dataset with --dataset"
         return graph, steps, "fp32", lack
-    logger.info("Calibrating INT8, and comparing it with fp32 on %d held-out cases.", len(held_out.cases))
+    logger.info("Calibrating INT8, and comparing it with fp32 on %d cases.", len(held_out.cases))
     scores, names = (masks or held_out.predict(graph, steps)).scores, list(Structures.from_labels(spec.labels).members)
     if absent := unseen(scores, names):
         return graph, steps, "fp32", f"INT8 cannot be checked on {absent[0]}, which is in no held-out case"

@@ -120,6 +120,6 @@ def judge_int8(fp32: Scores, int8: Scores, names: Sequence[str]) -> tuple[bool, 
         if lost > limit:
             return False, f"INT8 loses {lost:.2f} Dice points {where}, and the limit is {limit}"
     return True, (
-        f"INT8 moves Dice by {-mean:+.2f} points on {len(fp32)} held-out cases: {-max(structures):+.2f} for the worst "
+        f"INT8 moves Dice by {-mean:+.2f} points on {len(fp32)} cases: {-max(structures):+.2f} for the worst "
         f"structure, and {-losses[2][0]:+.2f} for the worst case"
     )

@@ -25,7 +25,6 @@ from nnunet_dpu.trainers.cases import Cases
 from nnunet_dpu.trainers.hooks import LEAK_NOTICE, StudentHooks
 from nnunet_dpu.trainers.optimizers import build_optimizer
 from nnunet_dpu.trainers.patches import Patches
-from nnunet_dpu.trainers.planner import expected_minutes
 from nnunet_dpu.trainers.recipe import Recipe, describe, plan_recipe
 from nnunet_dpu.trainers.schedule import Schedule
 from nnunet_dpu.trainers.step import Stepper
@@ -146,7 +145,7 @@ class StartUp(StudentHooks):
             teacher=teacher, device=self.device, mixed_precision=settings.mixed_precision, report=self._tick
         )
         answers = self.answers or teaching.answers_of(self.record["teacher"], Path(self.output_folder_base).parent)
-        seconds = 60 * settings.teacher_share * expected_minutes(settings, self.student_plan, self.device)
+        seconds = teaching.teacher_seconds(settings, self.student_plan, self.device)
         self.print_to_log_file(
             teaching.store_answers(
                 passes, answers, cases, seconds, every_case=not settings.minutes, resumed=self._resumed is not None

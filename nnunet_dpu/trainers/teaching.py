@@ -1,6 +1,5 @@
 """A teacher's part in one training: finding it, storing its answers, and the terms that it adds to the loss."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -21,6 +20,7 @@ from nnunet_dpu.trained.model import TrainedModel
 from nnunet_dpu.trainers import ranks
 from nnunet_dpu.trainers.batches import Batches
 from nnunet_dpu.trainers.cases import Cases
+from nnunet_dpu.trainers.planner import Plan, expected_minutes
 from nnunet_dpu.trainers.settings import Settings
 
 ANSWERS_FOLDER = "dpu_answers"
@@ -31,6 +31,11 @@ def is_live(settings: Settings, methods: Mapping[str, type[Method]]) -> bool:
     if settings.method is None:
         return False
     return settings.teacher_interval is not None or methods[settings.method] not in RECALLED
+
+
+def teacher_seconds(settings: Settings, plan: Plan, device: torch.device) -> float:
+    """The teacher's share of a schedule."""
+    return 60 * settings.teacher_share * expected_minutes(settings, plan, device)
 
 
 def store_answers(
@@ -46,10 +51,9 @@ def store_answers(
         paths.append(answers.path(cases.file(name)))
         passes.report(f"Looking for stored answers: case {len(paths)} of {len(cases)}")
     order = ranks.share(np.random.default_rng(0).permutation(len(paths)).tolist())
-    questions = [(paths[index], partial(cases.read, cases.names[index])) for index in order]
+    questions = [[(paths[index], partial(cases.read, cases.names[index]))] for index in order]
     if not ranks.agreed((resumed or not seconds) and any(path.exists() for path in paths)):
-        passes.first(questions, math.inf if every_case else seconds)
-        passes.further(questions, seconds / 2)
+        passes.run(questions, seconds, essential=len(questions) if every_case else 1)
     ranks.wait()
     cases.answers = {name: path for name, path in zip(cases.names, paths) if path.exists()}
     spent = np.array([read_answer(path)[2:] for path in cases.answers.values()]).reshape(-1, 2)

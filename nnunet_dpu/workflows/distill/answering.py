@@ -1,6 +1,5 @@
 """The teacher's stage: it answers the cases, and its answers become labels and masks where there are none."""
 
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -41,19 +40,9 @@ class Answering:
         is_stored = self.stored.stored(case, self._labels.get(case.name)) is not None
         return is_stored and all(path.exists() for path, _ in self._questions(case))
 
-    def answer(self, cases: Sequence[Case], essential: int, seconds: float, further_seconds: float) -> None:
-        """Answer the first `essential` cases, and more while they fit into `seconds`. Then add folds and mirrorings."""
-        started, asked, examiner = time.monotonic(), 0, self.passes.examiner()
-        for index, case in enumerate(cases):
-            if not self.is_answered(case):
-                if index >= essential and (time.monotonic() - started) * (asked + 1) > seconds * max(asked, 1):
-                    break
-                asked += 1
-                for question in self._questions(case):
-                    self.passes.ask(examiner, question, 0, f"case {index + 1} of {len(cases)}")
-        del examiner
-        answered = [question for case in cases if self.is_answered(case) for question in self._questions(case)]
-        self.passes.further(answered, further_seconds)
+    def answer(self, cases: Sequence[Case], seconds: float, *, essential: int) -> None:
+        """As `Passes.run`. A case is preprocessed when its turn comes."""
+        self.passes.run([self._questions(case) for case in cases], seconds, essential=essential)
 
     def label(self, cases: Sequence[Case]) -> None:
         """Give the teacher's prediction to the answered cases that have no labels."""

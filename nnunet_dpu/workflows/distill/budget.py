@@ -1,14 +1,14 @@
 """How a budget is shared out. Pure arithmetic on seconds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.verdicts import MIN_CASES
+from nnunet_dpu.export.held_out import MAX_HELD_OUT
 
 JUDGING_SHARE = 0.15
 """For the held-out cases, unless the few that a verdict needs take more."""
-MOST_JUDGED = 40
 EXPORT_SECONDS = 10
 STUDENT_RUNS = 4
 """Over each held-out case: in fp32, in INT8 and for the report, and as much again as one to score them."""
@@ -47,7 +47,7 @@ class Budget:
     def judged(self) -> int:
         """How many held-out cases are used: never too few for a verdict, if there are enough."""
         affordable = JUDGING_SHARE * self.seconds / (self.teacher_case + STUDENT_RUNS * self.student_case)
-        return int(min(max(affordable, MIN_CASES), self.held_out, MOST_JUDGED))
+        return int(min(max(affordable, MIN_CASES), self.held_out, MAX_HELD_OUT))
 
     @property
     def essential(self) -> int:
@@ -56,25 +56,20 @@ class Budget:
 
     @property
     def teacher(self) -> float:
-        return math.inf if self.seconds == math.inf else self.teacher_share * self.seconds
+        return self.teacher_share * self.seconds
 
     @property
     def closing(self) -> float:
-        """Kept back for the export and the report."""
-        return EXPORT_SECONDS + self.judged * STUDENT_RUNS * self.student_case
+        """Kept back for the export and the report. Export makes up too few held-out cases with others."""
+        checked = max(self.judged, min(MIN_CASES, self.held_out + self.training - 1))
+        return EXPORT_SECONDS + checked * STUDENT_RUNS * self.student_case
 
     @property
     def least(self) -> float:
         """The smallest budget in which training gets a third of the time, and some hundred steps."""
-        judged = min(self.held_out, MIN_CASES)
-        asked = max(judged + min(self.training, FEWEST_TAUGHT) - self.answered, 0)
-        fixed = (
-            self.spent
-            + self.preprocessing
-            + asked * self.teacher_case
-            + EXPORT_SECONDS
-            + judged * STUDENT_RUNS * self.student_case
-        )
+        barest = replace(self, seconds=0)
+        asked = max(barest.essential - self.answered, 0)
+        fixed = self.spent + self.preprocessing + asked * self.teacher_case + barest.closing
         return fixed + max(fixed / 2, FEWEST_STEPS * self.step)
 
     def require_enough(self) -> None:

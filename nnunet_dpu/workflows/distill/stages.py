@@ -1,10 +1,9 @@
 """The stages, in a straight line. Each finds what an earlier run made of the same inputs, and does only the rest."""
 
-import math
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,11 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.report import write_report
 from nnunet_dpu.evaluation.verdicts import MIN_CASES
 from nnunet_dpu.export.exporter import check_output, export_model
+from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.trained.dataset import Split
 from nnunet_dpu.trained.model import TrainedModel
 from nnunet_dpu.trainers import ranks
-from nnunet_dpu.trainers.planner import expected_minutes
-from nnunet_dpu.trainers.teaching import answers_of, is_live
+from nnunet_dpu.trainers.teaching import answers_of, is_live, teacher_seconds
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFastMAVKD as Trainer
 from nnunet_dpu.workflows.distill import judging
 from nnunet_dpu.workflows.distill.answering import Answering
@@ -116,12 +115,10 @@ def _prepare_round(job: Job, inputs: Inputs, answering: Answering, started: floa
     asked = judged + [case for case in split.training if case.name not in split.labels]
     if settings.method is not None and not is_live(settings, Trainer.methods):
         asked += [case for case in split.training if case.name in split.labels]
-    further = (
-        min(budget.teacher, 60 * settings.teacher_share * expected_minutes(settings, inputs.plan, inputs.device))
-        if job.minutes is None
-        else budget.teacher
-    )
-    answering.answer(ranks.share(asked), len(ranks.share(asked[: budget.essential])), budget.teacher, further / 2)
+    essential, seconds = asked[: budget.essential], budget.teacher
+    if job.minutes is None:
+        essential, seconds = asked, teacher_seconds(settings, inputs.plan, inputs.device)
+    answering.answer(ranks.share(asked), seconds, essential=len(ranks.share(essential)))
     answering.label(ranks.share(asked))
     ranks.wait()
 
@@ -147,7 +144,7 @@ def _restock(inputs: Inputs, answering: Answering, settled: Round) -> None:
     cases = ranks.share([case for case in (*inputs.split.validation, *inputs.split.training) if case.name in names])
     answering.stored.add_labelled([case for case in cases if case.name in labels], labels)
     needed = [case for case in cases if case.name in settled.judged or case.name not in labels]
-    answering.answer(needed, len(needed), math.inf, 0)
+    answering.answer(needed, 0, essential=len(needed))
     answering.label(needed)
     ranks.wait()
 
@@ -162,7 +159,7 @@ def _export_and_judge(
     )
     teacher = answering.masks(judged, model.parent / "teacher")
     logger.info("Exporting the student.")
-    split = Split(learnt, judged, inputs.split.labels or teacher.masks)
+    split = _for_export(inputs, answering, learnt, judged, teacher.masks, model.parent / "teacher")
     spec = export_model(student, model, split, orientation=inputs.spec.orientation)
     logger.info("It is exported in %s: %s.", spec.about["precision"], spec.about["precision_reason"])
     notes = ["The student's islands are removed, which was decided on these cases. The teacher's are kept."]
@@ -173,3 +170,18 @@ def _export_and_judge(
         comparison.facts["notes"].insert(0, judging.after_a_fail(comparison, answering, model, learnt, steps))
     write_report(comparison, page)
     return comparison.facts
+
+
+def _for_export(
+    inputs: Inputs,
+    answering: Answering,
+    learnt: list[Case],
+    judged: list[Case],
+    masks: Mapping[str, Path],
+    folder: Path,
+) -> Split:
+    """Without labels the teacher's masks stand in, and learnt scans make up the number on which export decides."""
+    if inputs.split.labels:
+        return Split(learnt, judged, inputs.split.labels)
+    lent = learnt[:-1][: max(MIN_CASES - len(judged), 0)]
+    return Split(learnt[len(lent) :], judged + lent, {**masks, **answering.masks(lent, folder).masks})
