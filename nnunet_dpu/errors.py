@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-_RUNTIME_EXTRAS = {"SimpleITK": "itk", "imagecodecs": "codecs", "tifffile": "codecs"}
+_RUNTIME_EXTRAS = {"SimpleITK": "itk", "imagecodecs": "codecs", "tifffile": "codecs", "nibabel": "mgh"}
 """The extra of `runtime/pyproject.toml` that brings each module."""
 
 

@@ -94,9 +94,10 @@ def _frame_saver(case: Case, scan: Scan, spec: ModelSpec) -> Callable[[np.ndarra
 
 
 def _save_nifti(scan: Scan, mask: np.ndarray, path: Path) -> None:
-    from nnunet_dpu.runtime.formats.nifti import header_for, save_nifti
+    from nnunet_dpu.runtime.formats.nifti import save_nifti
+    from nnunet_dpu.runtime.formats.nifti_header import Header
 
-    save_nifti(header_for(scan.natural(mask).shape[::-1], _affine(scan)), mask, path)
+    save_nifti(Header.of(scan.natural(mask).shape[::-1], _affine(scan)), mask, path)
 
 
 def _affine(scan: Scan) -> np.ndarray:

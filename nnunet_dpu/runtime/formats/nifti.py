@@ -55,21 +55,8 @@ def open_nifti(path: Path) -> Scan:
     )
 
 
-def header_for(shape: tuple[int, ...], affine: np.ndarray) -> Any:
-    """A nibabel header that holds nothing but a geometry in millimetres."""
-    import nibabel
-
-    header = nibabel.Nifti1Header() if max(shape) < 2**15 else nibabel.Nifti2Header()
-    header.set_data_shape(shape)
-    header.set_qform(affine, "scanner")
-    header.set_sform(affine, "scanner")
-    header.set_xyzt_units("mm")
-    return header
-
-
-def save_nifti(scan_header: Any, mask: np.ndarray, path: Path) -> None:
-    """Write a mask with the geometry of our header or nibabel's, and without its scaling, free text or extensions."""
-    header = scan_header if isinstance(scan_header, Header) else Header(scan_header.binaryblock)
+def save_nifti(header: Header, mask: np.ndarray, path: Path) -> None:
+    """Write a mask with the geometry of a header, and without its scaling, free text or extensions."""
     with stream(path, "wb") as file:
         file.write(header.for_mask(mask))
         file.write(mask.tobytes())

@@ -38,6 +38,7 @@ _STRUCTS = {
 _NOT_IN_ANALYZE = ("dim_info", "xyzt_units", "toffset", "qform_code", "sform_code", "quatern", "qoffset", "srow")
 _TYPES = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4", 1024: "i8", 1280: "u8"}
 _COLOURS = {128: 3, 2304: 4}
+_MILLIMETRES, _SECONDS, _SCANNER = 2, 8, 1
 LONGEST = max(_MAGIC)
 
 
@@ -76,6 +77,34 @@ class Header:
         self.dtype, self.colours = np.dtype(lengths[length] + _TYPES.get(code, "u1")), _COLOURS.get(code, 1)
         self.offset = max(int(self.fields["vox_offset"]), 0 if detached else length + 4)
 
+    @classmethod
+    def of(cls, size: tuple[int, ...], affine: np.ndarray) -> "Header":
+        """A header that holds nothing but a geometry: `affine` is from (x, y, z) to the scanner's RAS millimetres."""
+        length = min(_MAGIC) if max(size) < 2**15 else LONGEST
+        block = bytearray(length)
+        steps, handedness = np.linalg.norm(affine[:3, :3], axis=0), np.sign(np.linalg.det(affine[:3, :3]))
+        values = {
+            "sizeof_hdr": length,
+            "magic": _MAGIC[length],
+            "dim": (len(size), *size, *[1] * (7 - len(size))),
+            "datatype": min(_TYPES),
+            "pixdim": (handedness, *steps, 1, 1, 1, 1),
+            "xyzt_units": _MILLIMETRES,
+            "qform_code": _SCANNER,
+            "quatern": _quaternion(affine[:3, :3] / steps * [1, 1, handedness]),
+            "qoffset": affine[:3, 3],
+            "sform_code": _SCANNER,
+            "srow": affine[:3],
+        }
+        for name, value in values.items():
+            np.frombuffer(block, _STRUCTS[length])[name] = value
+        return cls(bytes(block))
+
+    def set_times(self, first: float, step: float) -> None:
+        """Those of the frames, in seconds."""
+        self.fields["toffset"], self.fields["pixdim"][4] = first, step
+        self.fields["xyzt_units"] |= _SECONDS
+
     def qform(self) -> np.ndarray | None:
         """The qform's unit axes and origin as (3, 4), if it is set."""
         if self.fields["qform_code"] <= 0:
@@ -105,3 +134,12 @@ class Header:
         fields["bitpix"], fields["scl_slope"], fields["scl_inter"] = 8 * mask.itemsize, 1, 0
         fields["vox_offset"], fields["magic"] = len(block), _MAGIC[length]
         return bytes(block)
+
+
+def _quaternion(rotation: np.ndarray) -> np.ndarray:
+    """The vector part of the nearest rotation's unit quaternion q. `products` is 4 q qᵀ - 1, if it is one exactly."""
+    products, trace = np.empty((4, 4)), rotation.trace()
+    products[0] = products[:, 0] = trace, *(rotation - rotation.T)[[2, 0, 1], [1, 2, 0]]
+    products[1:, 1:] = rotation + rotation.T - trace * np.eye(3)
+    quaternion = np.linalg.eigh(products)[1][:, -1]
+    return quaternion[1:] * np.copysign(1, quaternion[0])

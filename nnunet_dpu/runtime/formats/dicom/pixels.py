@@ -1,6 +1,7 @@
 """Pixel values, through highdicom. Also a plugin for pydicom, whose own decoder of lossless JPEG is under the GPL."""
 
 from collections.abc import Iterable, Iterator
+from importlib import import_module
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,6 +62,8 @@ def _decoded(sources: Iterable[tuple[Path, int]]) -> Iterator[_Frame]:
                 raise ValueError("no pixel data")
             shape = int(tags.get("NumberOfFrames") or 1), tags.Rows, tags.Columns
             check_size(shape, f"{path.name} claims")
+            if tags.file_meta.TransferSyntaxUID in _CODECS:
+                import_module("imagecodecs")  # If it is not installed, pydicom would make that look like damage.
             stored = pixel_array(tags).reshape(shape)
             for _, index in wanted:
                 get = FrameTags(tags, index)

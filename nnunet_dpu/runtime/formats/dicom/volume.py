@@ -1,4 +1,4 @@
-"""A case's slices as a scan. Masks are NIfTI, and take nothing from them but geometry and frame times."""
+"""A case's slices as a scan. A NIfTI mask takes nothing from them but geometry and frame times."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,8 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.formats.dicom.headers import Series, Slice
 from nnunet_dpu.runtime.formats.dicom.ordering import depths, even_step
 from nnunet_dpu.runtime.formats.dicom.pixels import read_pixels
-from nnunet_dpu.runtime.formats.nifti import header_for, save_nifti
+from nnunet_dpu.runtime.formats.nifti import save_nifti
+from nnunet_dpu.runtime.formats.nifti_header import Header
 from nnunet_dpu.runtime.formats.scan import Scan, reading
 from nnunet_dpu.runtime.grid import Grid, check_size
 
@@ -54,10 +55,9 @@ class Volume:
         grid = Grid(shape, tuple(spacing.tolist()), columns / spacing, self.affine[:3, 3])
         check_size([frames, *shape], "Its headers claim")
         with reading(self.files[0]):
-            header = header_for((*shape[::-1], frames)[: 4 if frames > 1 else 3], self.affine)
+            header = Header.of((*shape[::-1], frames)[: 4 if frames > 1 else 3], self.affine)
         if (span := self.seconds[-1] - self.seconds[0]) > 0:
-            header["pixdim"][4], header["toffset"] = span / (frames - 1), self.seconds[0]
-            header.set_xyzt_units("mm", "sec")
+            header.set_times(self.seconds[0], span / (frames - 1))
         return Scan(grid=grid, frames=frames, load=self._load, save=partial(save_nifti, header))
 
     def _load(self) -> np.ndarray:
