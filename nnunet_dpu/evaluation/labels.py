@@ -1,4 +1,4 @@
-"""Reading one case's labels: a label map, a 3D Slicer segmentation, or a folder with a file a structure."""
+"""Reading one case's labels: a label map, a 3D Slicer or DICOM segmentation, or a folder with a file a structure."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -11,7 +11,7 @@ from nnunet_dpu.evaluation.pairing import label_name, listed
 from nnunet_dpu.evaluation.segments import Piece, Segments, by_value, flattened, pieces_of
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.runtime.channels import plain_colours
-from nnunet_dpu.runtime.formats import ending_of, open_scan
+from nnunet_dpu.runtime.formats import ending_of, frame_files, open_scan
 from nnunet_dpu.runtime.formats.scan import Scan, reading
 from nnunet_dpu.runtime.grid import Grid, Turn, closest_turn
 
@@ -33,10 +33,11 @@ def read_mask(path: Path, onto: Grid, structures: Structures | None) -> np.ndarr
 
 
 class Labels:
-    """The labels at a path, with their header read.
+    """The labels at a path, with their header read. `a.seg.nrrd` may stand for `a.frame000.seg.nrrd` and the rest.
 
     Attributes:
-        cropped: Whether they are Slicer's, whose grid may be any part of the scan's.
+        grids: That of each file, if there is one a frame.
+        cropped: Whether they are a segmentation, whose grid may be any part of the scan's.
         left_out: The names of segments or files that are none of `structures`.
     """
 
@@ -48,7 +49,9 @@ class Labels:
             files = sorted(f for f in path.iterdir() if ending_of(f) and f.name[0] != "." and not f.is_dir())
             names = self._match([label_name(file) for file in files])
             self._files = [(name, file) for name, file in zip(names, files) if name]
-        self._scan = open_scan(self._files[0][1] if self._files else path)
+        files = [self._files[0][1]] if self._files else [path] if path.exists() else frame_files(path) or [path]
+        self._scans = {file: open_scan(file) for file in files}
+        self._scan, self.grids = self._scans[files[0]], [scan.grid for scan in self._scans.values()]
         self.grid = self._scan.grid
         self.cropped = not self._files and any(re.match(r"Segment(ation|\d+)_", key) for key in self._scan.tags)
 
@@ -57,7 +60,7 @@ class Labels:
         if self._files:
             return self._read_files(onto)
         if self.cropped:
-            return [self._read_slicers(onto)]
+            return [self._read_segmentation(scan, file, onto) for file, scan in self._scans.items()]
         return [by_value(pieces_of(frame), self._structures) for frame in _label_map(self._scan, self._path, onto)]
 
     def _read_files(self, onto: Grid) -> list[Segments]:
@@ -74,17 +77,17 @@ class Labels:
                     segments.setdefault(name, []).append(piece._replace(values=piece.values.copy()))
         return list(frames)
 
-    def _read_slicers(self, onto: Grid) -> Segments:
-        layers = _integers(self._scan.load(), self._path).reshape(-1, *self.grid.shape)
+    def _read_segmentation(self, scan: Scan, path: Path, onto: Grid) -> Segments:
+        layers = _integers(scan.load(), path).reshape(-1, *scan.grid.shape)
         if not layers.any():  # Slicer saves that as one voxel, anywhere.
             return {}
-        turn, start = _place(self.grid, onto, self._path)
+        turn, start = _place(scan.grid, onto, path)
         found = {(n, p.label): p for n, layer in enumerate(turn(layers)) for p in pieces_of(layer, start).values()}
         if any(s.start < 0 or s.stop > size for piece in found.values() for s, size in zip(piece.box, onto.shape)):
-            raise DPUError(f"{self._path} has segments outside the image. Is it of another scan?")
-        named = _slicers_names(self._scan, self._path)
+            raise DPUError(f"{path} has segments outside the image. Is it of another scan?")
+        named = _slicers_names(scan, path)
         if unclaimed := found.keys() - named.keys():
-            raise DPUError(f"{self._path} holds the label {min(unclaimed)[1]}, which none of its segments has.")
+            raise DPUError(f"{path} holds the label {min(unclaimed)[1]}, which none of its segments has.")
         if all(named[layer, label] == f"Segment_{label}" and not layer for layer, label in found):
             return by_value({label: piece for (_, label), piece in found.items()}, self._structures)
         segments: dict[str, list[Piece]] = {}
@@ -114,7 +117,9 @@ def shared_grid(sides: Collection[Labels]) -> Grid:
     """The first whole image's grid or, if all may be cropped, one that holds them all."""
     if whole := [side.grid for side in sides if not side.cropped]:
         return whole[0]
-    grids = [side.grid for side in sides if side.grid.shape != (1, 1, 1)] or [side.grid for side in sides][:1]
+    grids = [grid for side in sides for grid in side.grids if grid.shape != (1, 1, 1)] or [side.grid for side in sides][
+        :1
+    ]
     corners = np.concatenate([_corners(grid, grids[0]) for grid in grids])
     return _window(grids[0], corners.min(0), corners.max(0))
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.structures import Structures
-from nnunet_dpu.runtime.formats import ending_of
+from nnunet_dpu.runtime.formats import FRAME, ending_of
 
 _SEGMENTATIONS = "segmentations"
 """TotalSegmentator's folder for the structures of one scan."""
@@ -23,11 +23,14 @@ def label_name(file: Path) -> str:
 
 
 def label_files(folder: Path) -> dict[str, Path]:
-    """The label files in and below a folder, by names such as `a` and `sub-01/anat/cine`."""
+    """The label files in and below a folder, by names such as `a` and `sub-01/anat/cine`.
+
+    A segmentation's frames, from `a.frame000.seg.nrrd` on, are given as one: `a.seg.nrrd`.
+    """
     if not folder.is_dir():
         raise DPUError(f"{folder} is not a folder.")
     files: dict[str, Path] = {}
-    for file in filter(ending_of, _files_below(folder)):
+    for file in map(_whole, filter(ending_of, _files_below(folder))):
         name = (file.parent.relative_to(folder) / label_name(file)).as_posix()
         if (other := files.setdefault(name, file)) != file:
             raise DPUError(f"{other} and {file} are both the case {name}. Remove one.")
@@ -57,7 +60,7 @@ def files_for(
         places = [files.get(case), own / _SEGMENTATIONS, own]
         if parent.name and neighbours[parent] == 1:
             places = [own.parent / _SEGMENTATIONS, *places, own.parent]
-        if place := next((place for place in places if place and (place in holders or place.is_file())), None):
+        if place := next((place for place in places if place and (place in holders or place is files.get(case))), None):
             found[case] = place
     if missing := [case for case in cases if case not in found]:
         hint = " If a file holds one structure, a dataset.json must have its name." * ("/" in missing[0])
@@ -73,7 +76,7 @@ def left_out(folder: Path, used: Iterable[Path]) -> list[str]:
     return [
         file.relative_to(folder).as_posix()
         for file in _files_below(folder)
-        if file.suffix.lower() not in _NOT_LABELS and not (ending_of(file) and {file, file.parent} & taken)
+        if file.suffix.lower() not in _NOT_LABELS and not (ending_of(file) and {_whole(file), file.parent} & taken)
     ]
 
 
@@ -103,6 +106,10 @@ def _cases(files: Mapping[str, Path], structures: Structures | None) -> dict[str
     owners = {folder: folder.removesuffix(f"/{_SEGMENTATIONS}") for folder in merged}
     owners |= {case: case for case in owners.values()}
     return dict.fromkeys(owners.get(folder, name) for name, (folder, _, _) in split.items())
+
+
+def _whole(file: Path) -> Path:
+    return file.with_name(FRAME.sub("", file.name))
 
 
 def _files_below(root: Path) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """Making a model's input channels from the files of a case."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,11 @@ from nnunet_dpu.runtime.spec import ModelSpec
 
 
 def as_model_takes(scans: Sequence[Scan], spec: ModelSpec) -> list[Scan]:
-    """Settle whether a TIFF's third axis holds slices or channels. nnU-Net's two readers of TIFF differ on that."""
+    """Settle whether a TIFF's third axis holds slices or channels. nnU-Net's two readers of TIFF differ on that.
+
+    Neither reads ImageJ's calibration, so that counts only for a model that was trained with a spacing.
+    """
+    spaced = spec.reader != "pixels" and spec.native_spacing[1:] != [1, 1]
 
     def settled(scan: Scan) -> Scan:
         if (other := scan.alternative) is None:
@@ -20,7 +25,7 @@ def as_model_takes(scans: Sequence[Scan], spec: ModelSpec) -> list[Scan]:
             return other if other.components == len(spec.channels) - len(scans) + 1 > 1 else scan
         return other if other.axes == 3 else scan
 
-    return [settled(scan) for scan in scans]
+    return [replace(one, grid=one.calibrated) if spaced and one.calibrated else one for one in map(settled, scans)]
 
 
 def read_channels(scans: Sequence[Scan], spec: ModelSpec) -> np.ndarray:

@@ -82,7 +82,7 @@ def _frame_saver(case: Case, scan: Scan, spec: ModelSpec) -> Callable[[np.ndarra
 
     structures = structures_of(spec)
     if case.volume and case.ending == DICOM_SEG:
-        from nnunet_dpu.runtime.formats.dicom.seg import SegWriter
+        from nnunet_dpu.runtime.formats.dicom.seg_writer import SegWriter
 
         return SegWriter(case.volume, structures).save
     from nnunet_dpu.runtime.formats.slicer import save_slicer

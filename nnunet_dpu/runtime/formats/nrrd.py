@@ -10,15 +10,9 @@ import SimpleITK
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.formats.integrity import check_raw, header_lines, inflate
 from nnunet_dpu.runtime.formats.itk import arranged, describe, itk_reader, save_like, voxel_bytes
-from nnunet_dpu.runtime.formats.scan import Scan, reading
+from nnunet_dpu.runtime.formats.scan import Scan, millimetres_in, reading
 
-_MILLIMETRES = {
-    r"mm|millimet(er|re)s?|pixels?|px|voxels?|unknown|\?+": 1.0,
-    r"cm|centimet(er|re)s?": 10.0,
-    r"m|met(er|re)s?": 1000.0,
-    r"[uµμ\ufffd]m|microns?|micromet(er|re)s?": 1e-3,
-    r"nm|nanomet(er|re)s?": 1e-6,
-}
+_NO_UNIT = r"pixels?|px|voxels?|unknown|\?+"
 _LONGEST_FIELD = 800
 """ITK crashes when it quotes a longer one in an error. Comments and key/value fields may have any length."""
 
@@ -71,8 +65,7 @@ def _unit(fields: dict[str, str]) -> tuple[str, float]:
     found = {
         millimetres: name
         for name in names
-        for pattern, millimetres in _MILLIMETRES.items()
-        if re.fullmatch(pattern, name, re.IGNORECASE)
+        if (millimetres := 1.0 if re.fullmatch(_NO_UNIT, name, re.IGNORECASE) else millimetres_in(name))
     }
     if len(found) > 1 or (any(names) and not found and "spaceunits" in fields):
         raise DPUError(f"Its units are {', '.join(names)}. Expected one of nm, um, mm, cm and m for all axes.")

@@ -1,5 +1,6 @@
 """What every reader returns."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,14 @@ import numpy as np
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.grid import Grid, check_size
+
+_MILLIMETRES = {
+    r"mm|millimet(er|re)s?": 1.0,
+    r"cm|centimet(er|re)s?": 10.0,
+    r"m|met(er|re)s?": 1000.0,
+    r"[uµμ\ufffd]m|microns?|micromet(er|re)s?": 1e-3,
+    r"nm|nanomet(er|re)s?": 1e-6,
+}
 
 
 def _no_file(mask: np.ndarray, path: Path) -> None:
@@ -24,6 +33,7 @@ class Scan:
         is_colour: Whether the components may hold an alpha, or copies of one grey.
         tags: A NRRD's key/value fields, such as `Segment0_Name`.
         alternative: The other way to take a TIFF whose third axis may hold slices or channels.
+        calibrated: The grid by ImageJ's calibration, which nnU-Net ignores, for a TIFF that has no other spacing.
         load: Returns (frame, component, z, y, x).
         save: Writes a mask (frame, z, y, x) with this scan's header.
     """
@@ -35,6 +45,7 @@ class Scan:
     is_colour: bool = False
     tags: Mapping[str, str] = field(default_factory=dict)
     alternative: "Scan | None" = None
+    calibrated: Grid | None = None
     load: Callable[[], np.ndarray]
     save: Callable[[np.ndarray, Path], None] = _no_file
 
@@ -50,6 +61,11 @@ def padded_spacing(spacing: Iterable[float]) -> tuple[float, ...]:
     """(z, y, x) spacing. A flat image gets nnU-Net's stand-in for its thickness."""
     steps = [float(step) for step in spacing]
     return (999 * max(steps), *steps)[-3:]
+
+
+def millimetres_in(unit: str) -> float | None:
+    """In a unit of length, by its name or symbol."""
+    return next((size for pattern, size in _MILLIMETRES.items() if re.fullmatch(pattern, unit, re.IGNORECASE)), None)
 
 
 def scan_from_array(array: np.ndarray, spacing: Sequence[float]) -> Scan:

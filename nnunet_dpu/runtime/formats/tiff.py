@@ -7,17 +7,24 @@ import struct
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json
-from nnunet_dpu.runtime.formats.scan import Scan, reading
+from nnunet_dpu.runtime.formats.scan import Scan, millimetres_in, padded_spacing, reading
 from nnunet_dpu.runtime.grid import Grid, check_size
 
 _ALPHAS = ((tifffile.EXTRASAMPLE.ASSOCALPHA,), (tifffile.EXTRASAMPLE.UNASSALPHA,))
+
+
+class _Calibration(NamedTuple):
+    """The spacing (z, y, x) in ImageJ's unit, and the millimetres in that."""
+
+    steps: tuple[float, ...]
+    unit: float
 
 
 def open_tiff(path: Path) -> Scan:
@@ -32,6 +39,7 @@ def open_tiff(path: Path) -> Scan:
         check_size([page.tiledepth, page.tilelength or 1, page.tilewidth or 1], "Its tiles claim")
         greys = _grey_palette(page)
         alpha = page.samplesperpixel == 2 and page.extrasamples in _ALPHAS
+        calibration = _calibration(tiff)
     if images > 1 and not paged:
         logging.getLogger(__name__).warning("%s holds %d images. As in nnU-Net, the first counts.", path.name, images)
 
@@ -43,10 +51,10 @@ def open_tiff(path: Path) -> Scan:
 
     spacing = _sidecar_spacing(path) if len(size) > 2 else None
     if len(size) != 3 or alpha or (axes == "YXS" and not spacing):
-        return _laid_out(read, size, axes, spacing, alpha=alpha)
+        return _laid_out(read, size, axes, spacing, calibration, alpha=alpha)
     # tifffile labels a plain volume's first axis as ImageJ's channels, and a first or last axis of 3 or 4 as colours.
-    stack = _laid_out(read, size, "ZYX", spacing)
-    picture = _laid_out(read, size, "YXS" if axes == "YXS" else "SYX", None)
+    stack = _laid_out(read, size, "ZYX", spacing, calibration)
+    picture = _laid_out(read, size, "YXS" if axes == "YXS" else "SYX", None, calibration)
     return replace(picture, alternative=stack) if axes == "SYX" and not spacing else replace(stack, alternative=picture)
 
 
@@ -55,6 +63,7 @@ def _laid_out(
     size: tuple[int, ...],
     axes: str,
     spacing: tuple[float, ...] | None,
+    calibration: _Calibration | None,
     *,
     alpha: bool = False,
 ) -> Scan:
@@ -73,8 +82,13 @@ def _laid_out(
         order = [*channels, *stacked, *plane]
         return np.moveaxis(read(), order, range(len(order))).reshape(-1, frames, *shape)[::step].swapaxes(0, 1)
 
+    grid, calibrated = Grid(shape, spacing if depth > 1 else None), None
+    if calibration and not grid.spacing:
+        steps = calibration.steps[depth == 1 :]
+        calibrated = Grid(shape, padded_spacing(step * calibration.unit for step in steps), unit=calibration.unit)
     return Scan(
-        grid=Grid(shape, spacing if depth > 1 else None),
+        grid=grid,
+        calibrated=calibrated,
         axes=3 if depth > 1 else 2,
         frames=frames,
         components=components,
@@ -118,6 +132,18 @@ def _grey_palette(page: Any) -> np.ndarray | None:
     if palette is None or (palette != palette[0]).any():
         return None
     return np.resize(palette[0] >> 8 if palette.max() > 255 else palette[0], 256).astype(np.uint8)
+
+
+def _calibration(tiff: Any) -> _Calibration | None:
+    """ImageJ escapes a µ, and leaves out a slice spacing of 1 and the units of y and z where they are those of x."""
+    fields, page = tiff.imagej_metadata or {}, tiff.series[0].keyframe
+    names = (str(fields.get(key, fields.get("unit"))).replace("\\u00B5", "u") for key in ("zunit", "yunit", "unit"))
+    units = [unit for name in names if (unit := millimetres_in(name))]
+    if len(units) < 3 or not all(page.resolution):
+        return None
+    steps = abs(float(fields.get("spacing", 1))), *(1 / count for count in page.resolution[::-1])
+    steps = tuple(step * unit / units[2] for step, unit in zip(steps, units))
+    return _Calibration(steps, units[2]) if all(0 < step < math.inf for step in steps) else None
 
 
 def _sidecar_spacing(path: Path) -> tuple[float, ...] | None:

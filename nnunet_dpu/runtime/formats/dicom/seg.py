@@ -1,207 +1,63 @@
-"""DICOM SEG, through highdicom: binary segments that refer to their scan's images, and carry its patient's tags."""
+"""Reading a binary DICOM SEG. highdicom would unpack all its frames at once, or fail where they share a byte."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import highdicom
 import numpy as np
 import pydicom
-from pydicom import Dataset, uid
-from pydicom.valuerep import format_number_as_ds
+from highdicom.spatial import create_affine_matrix_from_attributes
 
-from nnunet_dpu import __version__
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.formats.dicom.headers import FrameTags
-from nnunet_dpu.runtime.formats.dicom.ordering import grouped
-from nnunet_dpu.runtime.formats.dicom.volume import Volume
 from nnunet_dpu.runtime.formats.scan import Scan, reading
 from nnunet_dpu.runtime.grid import LPS_TO_RAS, Grid
-from nnunet_dpu.runtime.legend import Structure, colour
-
-MAX_BYTES = 2**32 - 2
-"""Of pixels, in one DICOM file."""
-_MAKER = "nnunet-dpu"
-_TISSUE = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
-_AI = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
-_BLANKS = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID")
-_UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID")
 
 
-class _Source(NamedTuple):
-    """What a reference to a file needs."""
-
-    kind: str
-    instance: str
-    series: str
-    multiframe: bool
-
-
-class SegWriter:
-    """Writes the frames of one case as the instances of one new series.
-
-    highdicom takes only a tidy source: one series, valid tags, and one image at each position. So it is given a
-    stand-in for each slice, and the real images and patient are filled in afterwards.
-    """
-
-    def __init__(self, volume: Volume, structures: Sequence[Structure]) -> None:
-        self._volume, self._structures = volume, structures
-        self._sources = [_source(file) for file in volume.files]
-        file, frame = volume.sources[0, 0]
-        with reading(volume.files[file]):
-            self._tags = pydicom.dcmread(volume.files[file], stop_before_pixels=True, force=True)
-            self._get = FrameTags(self._tags, frame)
-        if not self._tags.get("StudyInstanceUID"):
-            raise DPUError("It has no StudyInstanceUID, so a DICOM SEG could not join its study.")
-        self._tags.SOPClassUID = uid.CTImageStorage  # By which highdicom looks up the patient's and the study's tags.
-        self._series, self._space = uid.generate_uid(), self._tags.get("FrameOfReferenceUID") or uid.generate_uid()
-
-    def save(self, mask: np.ndarray, frame: int, path: Path) -> None:
-        """Write one time frame's mask (z, y, x)."""
-        # Empty slices are left out. A file needs one, and highdicom would give an empty mask them all.
-        slices = np.flatnonzero(mask.any((1, 2))).tolist() or [0]
-        count = len(self._volume.sources)
-        with reading(self._volume.files[0]):
-            stand_ins = [self._stand_in(index) for index in slices]
-        segmentation = highdicom.seg.Segmentation(
-            stand_ins,
-            self._segments(mask, slices),
-            "BINARY",
-            [_description(number, one) for number, one in enumerate(self._structures, 1)],
-            series_instance_uid=self._series,
-            series_number=1000 + abs(self._volume.series[0].number) % 10**6,
-            sop_instance_uid=uid.generate_uid(),
-            instance_number=frame + 1,
-            manufacturer=_MAKER,
-            manufacturer_model_name=_MAKER,
-            software_versions=__version__,
-            device_serial_number="0",
-            series_description=f"{_MAKER} segmentation",
-            content_label="SEGMENTATION",
-            content_description=f"Frame {frame} at {self._volume.seconds[frame] * 1000:.0f} ms" if count > 1 else None,
-        )
-        self._refer(segmentation, self._volume.sources[frame].tolist())
-        with reading(self._volume.files[0]):
-            segmentation.copy_patient_and_study_information(self._tags)
-        plain = all(one.name.isascii() for one in self._structures) and self._tags.get("SpecificCharacterSet")
-        segmentation.SpecificCharacterSet = plain or "ISO_IR 192"
-        segmentation.save_as(path)
-
-    def _segments(self, mask: np.ndarray, slices: list[int]) -> np.ndarray:
-        """Segment numbers (z, y, x) or, for regions, which may overlap, a mask for each (z, y, x, segment)."""
-        regions = any(len(one.members) > 1 for one in self._structures)
-        table = np.zeros((np.iinfo(mask.dtype).max + 1, len(self._structures)), bool)
-        for index, one in enumerate(self._structures):
-            table[list(one.members), index] = True
-        frames = sum(table[np.bincount(mask[z].ravel(), minlength=len(table)) > 0].any(0).sum() for z in slices)
-        if int(frames) * mask[0].size / 8 > MAX_BYTES:
-            raise DPUError(f"Its segments fill {frames} slices, over the 4 GB of a DICOM file. Choose another format.")
-        values = table if regions else (table @ np.arange(1, table.shape[1] + 1)).astype(mask.dtype)
-        return np.stack([values.take(mask[z], 0) for z in slices])
-
-    def _stand_in(self, index: int) -> Dataset:
-        """A slice, where the scan's regular grid has it. Its UID ends in its index."""
-        affine, image = self._volume.affine, Dataset()
-        step = float(np.linalg.norm(affine[:3, 2]))
-        image.update(dict.fromkeys([*_BLANKS, "StudyDate", "StudyTime"]))
-        image.SOPClassUID, image.SOPInstanceUID, image.Modality = uid.CTImageStorage, f"1.{index}", "OT"
-        image.StudyInstanceUID = image.SeriesInstanceUID = "1.0"
-        image.FrameOfReferenceUID = self._space
-        image.Rows, image.Columns = self._volume.size
-        image.ImagePositionPatient = _decimals(LPS_TO_RAS @ affine[:3] @ [0, 0, index, 1])
-        image.ImageOrientationPatient = _decimals(self._get("ImageOrientationPatient"))
-        image.PixelSpacing = _decimals(self._get("PixelSpacing"))
-        image.SliceThickness = image.SpacingBetweenSlices = _decimals([step])[0]
-        image.LossyImageCompression = "01" if self._tags.get("LossyImageCompression") == "01" else "00"
-        return image
-
-    def _refer(self, segmentation: Dataset, places: list[list[int]]) -> None:
-        """Replace the references to stand-ins. `places` has each slice's file, and its frame in that file."""
-        references = []
-        for file, frame in places:
-            references.append(_reference(source := self._sources[file]))
-            references[-1].ReferencedFrameNumber = frame + 1
-            if not source.multiframe:
-                del references[-1].ReferencedFrameNumber
-        for groups in segmentation.PerFrameFunctionalGroupsSequence:
-            derivation = groups.DerivationImageSequence[0]
-            stand_in = derivation.SourceImageSequence[0]
-            reference = references[int(stand_in.ReferencedSOPInstanceUID.rpartition(".")[2])]
-            reference.update({element.tag: element for element in stand_in if element.tag not in reference})
-            derivation.SourceImageSequence = [reference]
-        sources = list(dict.fromkeys(self._sources[file] for file, _ in places))
-        segmentation.SourceImageSequence = [_reference(source) for source in sources]
-        segmentation.ReferencedSeriesSequence = []
-        for members in grouped(sources, lambda source: source.series):
-            series = Dataset()
-            series.SeriesInstanceUID = members[0].series
-            series.ReferencedInstanceSequence = [_reference(source) for source in members]
-            segmentation.ReferencedSeriesSequence.append(series)
-
-
-def open_seg(path: Path) -> Scan:
-    """Read a header. The segments are described as a `.seg.nrrd` describes its own, with layers as components."""
-    with reading(path):
-        segmentation = highdicom.seg.segread(path, lazy_frame_retrieval=True)
-        geometry: Any = segmentation.get_volume_geometry()
-        if geometry is None:
-            raise DPUError(f"The slices of {path.name} do not lie on a regular grid.")
-        grid = Grid(
-            geometry.spatial_shape, geometry.spacing, LPS_TO_RAS @ geometry.direction, LPS_TO_RAS @ geometry.position
-        )
-        flat, tags = segmentation.get("SegmentsOverlap") == "NO", {}
-        for index, number in enumerate(segmentation.segment_numbers):
-            item = segmentation.get_segment_description(number)
-            whole = item.get("SegmentDescription", "")
-            tags[f"Segment{index}_Name"] = whole if _label(whole) == item.SegmentLabel else item.SegmentLabel
-            tags[f"Segment{index}_Layer"], tags[f"Segment{index}_LabelValue"] = (
-                ("0", str(number)) if flat else (str(index), "1")
-            )
-
-    def load() -> np.ndarray:
-        with reading(path):
-            voxels = segmentation.get_volume(combine_segments=flat, skip_overlap_checks=True).array
-        return np.moveaxis(voxels.reshape(1, *grid.shape, -1), -1, 1)
-
-    return Scan(grid=grid, components=1 if flat else segmentation.number_of_segments, tags=tags, load=load)
-
-
-def _source(path: Path) -> _Source:
-    with reading(path):
-        tags = pydicom.dcmread(path, stop_before_pixels=True, force=True, specific_tags=[*_UIDS, "NumberOfFrames"])
-        kind, instance, series = values = [tags.get(key) for key in _UIDS]
-    if not all(values):
-        raise DPUError(
-            f"{path.name} has no {_UIDS[[*map(bool, values)].index(False)]}, so a DICOM SEG cannot refer to it."
-        )
-    return _Source(kind, instance, series, int(tags.get("NumberOfFrames") or 1) > 1)
-
-
-def _reference(source: _Source) -> Dataset:
-    reference = Dataset()
-    reference.ReferencedSOPClassUID, reference.ReferencedSOPInstanceUID = source.kind, source.instance
-    return reference
-
-
-def _description(number: int, structure: Structure) -> highdicom.seg.SegmentDescription:
-    description = highdicom.seg.SegmentDescription(
-        number,
-        _label(structure.name),
-        segmented_property_category=_TISSUE,
-        segmented_property_type=_TISSUE,
-        algorithm_type="AUTOMATIC",
-        algorithm_identification=highdicom.AlgorithmIdentificationSequence(_MAKER, _AI, __version__),
-        display_color=highdicom.color.CIELabColor.from_rgb(*colour(structure.label)),
-    )
-    description.SegmentDescription = structure.name[:1024]
-    return description
-
-
-def _label(name: str) -> str:
+def segment_label(name: str) -> str:
     """A name as far as a segment's label can hold it: 64 bytes, with no backslash or control character."""
     return re.sub(r"[\\\0-\x1f]", " ", name).encode(errors="replace")[:64].decode(errors="ignore").strip() or "Unnamed"
 
 
-def _decimals(numbers: Any) -> list[str]:
-    return [format_number_as_ds(round(float(number), 9)) for number in numbers]
+def open_seg(path: Path) -> Scan:
+    """Read a header. Its segments are described as a `.seg.nrrd` does it, in a layer each if they may overlap."""
+    with reading(path):
+        header = pydicom.dcmread(path, stop_before_pixels=True)
+        if header.get("SegmentationType") != "BINARY" or header.file_meta.TransferSyntaxUID.is_compressed:
+            raise DPUError(f"{path.name} is not a binary, uncompressed DICOM SEG, which is the kind that is read.")
+        frames = [FrameTags(header, index) for index in range(header.NumberOfFrames)]
+        grid, depths = _grid(frames, (header.Rows, header.Columns), path)
+        flat, tags, places = header.get("SegmentsOverlap") == "NO", {}, {}
+        for index, item in enumerate(header.SegmentSequence):
+            whole = item.get("SegmentDescription") or ""
+            layer, value = places[item.SegmentNumber] = (0, index + 1) if flat else (index, 1)
+            tags[f"Segment{index}_Name"] = whole if segment_label(whole) == item.SegmentLabel else item.SegmentLabel
+            tags[f"Segment{index}_Layer"], tags[f"Segment{index}_LabelValue"] = str(layer), str(value)
+        targets, layers = [places[get("ReferencedSegmentNumber")] for get in frames], 1 if flat else len(places)
+
+    def load() -> np.ndarray:
+        voxels = np.zeros((1, layers, *grid.shape), np.min_scalar_type(len(places)))
+        with reading(path):
+            bits, size = np.frombuffer(pydicom.dcmread(path).PixelData, np.uint8), voxels[0, 0, 0].size
+            for index, ((layer, value), z) in enumerate(zip(targets, depths)):
+                start, skip = divmod(index * size, 8)
+                inside = np.unpackbits(bits[start : start + size // 8 + 2], bitorder="little")[skip : skip + size]
+                np.copyto(voxels[0, layer, z], value, where=inside.view(bool).reshape(grid.shape[1:]))
+        return voxels
+
+    return Scan(grid=grid, components=layers, tags=tags, load=load)
+
+
+def _grid(frames: list[FrameTags], size: tuple[int, int], path: Path) -> tuple[Grid, np.ndarray]:
+    """The grid from the first slice that has a frame to the last, and the slice of each frame."""
+    first, positions = frames[0], np.array([get("ImagePositionPatient") for get in frames], float)
+    step = abs(float(first("SpacingBetweenSlices", "SliceThickness")))
+    axes = create_affine_matrix_from_attributes(
+        positions[0].tolist(), first("ImageOrientationPatient"), first("PixelSpacing"), step
+    )[:3, 2::-1]
+    indices = np.linalg.solve(axes, (positions - positions[0]).T).T
+    depths = indices[:, 0].round().astype(int)
+    if np.abs(indices - np.outer(depths, [1, 0, 0])).max() > 0.1:
+        raise DPUError(f"The slices of {path.name} do not lie on a regular grid.")
+    spacing, origin = np.linalg.norm(axes, axis=0), LPS_TO_RAS @ positions[depths.argmin()]
+    depths -= depths.min()
+    return Grid((int(depths.max()) + 1, *size), tuple(spacing.tolist()), LPS_TO_RAS @ axes / spacing, origin), depths
