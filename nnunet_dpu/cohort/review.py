@@ -21,7 +21,7 @@ from nnunet_dpu.runtime.preparation import Prepared
 from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.runtime.volumes import in_pixels, label_counts, membership, voxel_volume
 
-UNSURE, UNSTABLE, MISFIT, BROKEN = 0.8, 0.75, 0.9, 0.9
+UNSURE, UNSTABLE, MISFIT, BROKEN = 0.85, 0.8, 0.9, 0.9
 """A structure is flagged below this confidence, agreement, fit, or share in its largest piece."""
 NAMED = 4
 """Structures in one flag."""
