@@ -280,7 +280,7 @@ def test_each_signal_raises_the_score_and_says_why():
     )
     assert review(mask((1, 0, 10), (2, 10, 30))) == (
         0.167,
-        ["Of a size unlike training: MYO (600 mL, against 100 to 300)."],
+        ["Too large or small: MYO (600 mL; 100 to 300 in training)."],
     )
     assert review(sound, second=sound + mask((3, 30, 1))) == (0.333, [f"{changed} LV (100%)."])
     assert review(mask((1, 0, 6), (1, 30, 4), (2, 10, 10)), second=sound) == (

@@ -61,12 +61,10 @@ def predict_folder(
     beside = format and source.is_file() and folder.resolve() == source.parent.resolve()
     if beside or folder.resolve().is_relative_to(source.resolve()):
         batch.claim_inner_folder([case for case in cases if case.name not in kept], folder)
-    ledger = open_ledger(folder, segmenter.spec, kept, volumes=volumes, review=review)
+    ledger = open_ledger(folder, segmenter, kept, volumes=volumes, review=review)
     cases = [case for case in cases if case.name not in kept or (ledger and not ledger.knows(case))]
-    failed, seconds = {}, Counter[str]()
-    with closing(
-        batch.segment_cases(segmenter, cases, folder, probabilities=probabilities, keeper=ledger and ledger.enter)
-    ) as outcomes:
+    failed, seconds, keeper = {}, Counter[str](), ledger.enter if ledger else None
+    with closing(batch.segment_cases(segmenter, cases, folder, probabilities=probabilities, keeper=keeper)) as outcomes:
         for index, outcome in enumerate(progress(outcomes, len(cases))):
             seconds.update(outcome.seconds)
             if outcome.error:

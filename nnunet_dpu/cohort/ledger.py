@@ -13,8 +13,7 @@ from nnunet_dpu.runtime.batch import mask_path
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.formats.scan import Scan
 from nnunet_dpu.runtime.outputs import existing
-from nnunet_dpu.runtime.segmenter import Result
-from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.runtime.segmenter import Result, Segmenter
 from nnunet_dpu.runtime.stopwatch import Stopwatch
 from nnunet_dpu.runtime.volumes import measure_volumes
 
@@ -26,7 +25,7 @@ class Ledger:
     """The tables of one output folder. The masks of the cases in `kept` are read and never written."""
 
     records: Records
-    spec: ModelSpec
+    segmenter: Segmenter
     kept: Collection[str]
     volumes: bool
     review: bool
@@ -47,17 +46,17 @@ class Ledger:
             with watch("read"):
                 stamps, stored = self.records.stamps(self._files(case)), self._read(case, scan)
             with watch("volumes"):  # This also refuses a label that the model lacks, before the network runs.
-                volumes = measure_volumes(stored, scan.grid, self.spec)
+                volumes = measure_volumes(stored, scan.grid, self.segmenter.spec)
         if self.review:
             from nnunet_dpu.cohort.review import Reviewer
 
-            reviewer = Reviewer(self.spec, scan.grid, stored)
+            reviewer = Reviewer(self.segmenter.spec, scan.grid, stored)
         if stored is None or reviewer:
             result = segment(follower=reviewer)
         if stored is None:
             save(result)
             with watch("volumes"):
-                volumes = measure_volumes(result.mask, scan.grid, self.spec)
+                volumes = measure_volumes(result.mask, scan.grid, self.segmenter.spec)
         record = Record(case.name, stamps or self.records.stamps(self._files(case)), volumes)
         if reviewer:
             score, flags, frame, section = reviewer.conclude(result.findings)
@@ -89,7 +88,7 @@ class Ledger:
             if self.volumes:
                 write_volumes(folder, current())
             if self.review:
-                write_review(folder, current(), by_name, self.spec)
+                write_review(folder, current(), by_name, self.segmenter)
 
         self.records.publish(write)
         if changed:
@@ -109,11 +108,13 @@ class Ledger:
         from nnunet_dpu.evaluation.labels import read_mask
         from nnunet_dpu.evaluation.structures import Structures
 
-        structures = Structures.from_labels(self.spec.labels)
+        structures = Structures.from_labels(self.segmenter.spec.labels)
         return np.concatenate([read_mask(file, scan.grid, structures) for file in self._files(case)])
 
 
-def open_ledger(folder: Path, spec: ModelSpec, kept: Collection[str], *, volumes: bool, review: bool) -> Ledger | None:
+def open_ledger(
+    folder: Path, segmenter: Segmenter, kept: Collection[str], *, volumes: bool, review: bool
+) -> Ledger | None:
     """None if no table is wanted. One that an earlier run wrote is wanted, since it would go stale."""
     records = Records(folder)
     wanted = {VOLUMES: volumes, REVIEW: review}
@@ -121,4 +122,4 @@ def open_ledger(folder: Path, spec: ModelSpec, kept: Collection[str], *, volumes
         if not wanted[name] and records.exist() and (folder / name).exists():
             logger.info("Keeping %s up to date. Delete it if it is no longer wanted.", folder / name)
             wanted[name] = True
-    return Ledger(records, spec, kept, *wanted.values()) if any(wanted.values()) else None
+    return Ledger(records, segmenter, kept, *wanted.values()) if any(wanted.values()) else None

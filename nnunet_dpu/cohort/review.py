@@ -106,14 +106,14 @@ class Reviewer:
     ) -> Iterator[str]:
         unit, found = "pixels" if in_pixels(self._grid, self._spec) else "mL", volumes > 0
         sizes = [
-            f" ({_size(now)} {unit}, against {_size(low)} to {_size(high)})"
+            f" ({_size(now)} {unit}; {_size(low)} to {_size(high)} in training)"
             for now, low, high in zip(volumes, *self._range)
         ]
         apart, changed = ([f" ({1 - value:.0%})" for value in values] for values in (share, agreement))
         plain = [""] * len(volumes)
         reasons = {
             "Missing, though every training case had it": (~found & (fit == 0), fit, plain),
-            "Of a size unlike training": (found & (fit < MISFIT), fit, sizes),
+            "Too large or small": (found & (fit < MISFIT), fit, sizes),
             "Broken, with this much apart from its largest piece": (share < BROKEN, share, apart),
             "The model is unsure of": (found & (confidence < UNSURE), confidence, plain),
             "Changes when the scan is shown smaller": (

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from nnunet_dpu.cohort.records import Record
 from nnunet_dpu.files import spreadsheet
+from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.cases import Case
-from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.runtime.volumes import Volume
 
 VOLUMES, REVIEW, PAGE = "volumes.csv", "review.csv", "review.html"
@@ -22,7 +22,7 @@ def write_volumes(folder: Path, records: Iterable[Record]) -> None:
                 add_row([record.case, *names, int(size) if size.is_integer() else float(f"{size:.10g}")])
 
 
-def write_review(folder: Path, records: Iterable[Record], cases: Mapping[str, Case], spec: ModelSpec) -> None:
+def write_review(folder: Path, records: Iterable[Record], cases: Mapping[str, Case], segmenter: Segmenter) -> None:
     """The table and the page: failed cases, then the others by falling score, then any that were not reviewed."""
     from nnunet_dpu.cohort.page import LISTED, write_review_page
 
@@ -51,4 +51,4 @@ def write_review(folder: Path, records: Iterable[Record], cases: Mapping[str, Ca
             add_row([case, "", "Not reviewed: its mask is from a run without --review."])
     flagged = sum(bool(flags) for _, _, flags in rows)
     counts = {"reviewed": len(rows), "flagged": flagged, "failed": len(failed), "unreviewed": len(unreviewed)}
-    write_review_page(folder / PAGE, doubtful, failed[:LISTED], counts, cases, spec)
+    write_review_page(folder / PAGE, doubtful, failed[:LISTED], counts, cases, segmenter)

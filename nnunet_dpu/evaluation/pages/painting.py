@@ -10,8 +10,8 @@ from nnunet_dpu.runtime.legend import colour
 
 def paint(section: Section, volume: np.ndarray, grid: Grid, side: int = 360) -> list[Image.Image]:
     """A picture for each label map of `section`, over `volume` (z, y, x), lying as radiologists view it."""
-    view = [slice(start, start + size) for start, size in zip(section.corner, section.labels.shape[1:])]
-    plane = np.nan_to_num(np.moveaxis(volume, section.axis, 0)[section.number, *view].astype(float), posinf=0, neginf=0)
+    view = tuple(slice(start, start + size) for start, size in zip(section.corner, section.labels.shape[1:]))
+    plane = np.nan_to_num(np.moveaxis(volume, section.axis, 0)[section.number][view].astype(float), posinf=0, neginf=0)
     low, high = np.percentile(plane, [0.5, 99.5])
     grey = ((plane - low) / max(high - low, 1e-8)).clip(0, 1) * 255
     turn = Turn() if grid.direction is None else closest_turn(grid.direction, direction_of("LPI"))
