@@ -67,6 +67,8 @@ def test_cropping_and_normalisation(seed, shape, spacing, scheme, use_mask, tran
 
 
 class Network:
+    feature_density = None
+
     def __init__(self, dimensions, heads, *, normalised):
         torch.manual_seed(0)
         self.module = torch.nn.Sequential((torch.nn.Conv2d, torch.nn.Conv3d)[dimensions - 2](1, heads, 3, padding=1))
@@ -137,4 +139,5 @@ def test_a_tight_memory_limit_changes_nothing(monkeypatch, stride):
     expected = run(*arguments)[1]
     for module, limit in [(tiling, "WINDOW_VALUES"), (tiling, "PENDING_BYTES"), (restoration, "SLAB_VALUES")]:
         monkeypatch.setattr(module, limit, 0)
+    monkeypatch.setattr(restoration, "BLOCK_VALUES", 2**13)
     np.testing.assert_allclose(run(*arguments)[1], expected, atol=1e-5)

@@ -11,6 +11,7 @@ import onnx
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.structures import Structures
+from nnunet_dpu.export.cpu_graph import with_cpu_graph
 from nnunet_dpu.export.graph import Ensemble, check_against_torch, cost, pack, trace
 from nnunet_dpu.export.held_out import MIN_ISLAND_CASES, HeldOut, judge_int8, unseen
 from nnunet_dpu.export.quantization import calibration_patches, quantize
@@ -69,7 +70,7 @@ def export_model(
     network = Ensemble(list(model.networks.values()))
     with tempfile.TemporaryDirectory() as scratch:
         graph = trace(network, spec, Path(scratch))
-        check_against_torch(pack(graph, spec), network, spec)
+        check_against_torch(pack(with_cpu_graph(graph, spec), spec), network, spec)
         student = spec.stride is not None or "dpu_architecture" in model.setup.configuration.configuration
         if not student:
             keep_largest = keep_largest or []
@@ -86,7 +87,7 @@ def export_model(
 
 
 def _tune(
-    graph: onnx.ModelProto,
+    plain: onnx.ModelProto,
     spec: ModelSpec,
     split: Split,
     wanted: Precision,
@@ -95,14 +96,18 @@ def _tune(
 ) -> tuple[onnx.ModelProto, list[list[int]], str, str]:
     """The graph to write, its postprocessing, its precision, and the reason for that."""
     held_out, steps, masks = HeldOut(split, spec, scratch), keep_largest or [], None
+    graph = with_cpu_graph(plain, spec)
+
+    def in_int8() -> onnx.ModelProto:
+        return with_cpu_graph(plain, spec, lambda g: quantize(g, calibration_patches(split.training, spec), scratch))
+
     if keep_largest is None and len(held_out.cases) >= MIN_ISLAND_CASES:
         logger.info("Looking for islands in %d cases.", len(held_out.cases))
         steps, masks = held_out.choose_islands(held_out.predict(graph, []))
     if wanted == "fp32":
         return graph, steps, "fp32", "as requested"
     if wanted == "int8":
-        quantized = quantize(graph, calibration_patches(split.training, spec), scratch)
-        return quantized, steps, "int8", "as requested, with its Dice unchecked"
+        return in_int8(), steps, "int8", "as requested, with its Dice unchecked"
     if not (split.training and held_out.cases):
         lack = "no labelled cases to calibrate and check INT8 on; name the raw dataset with --dataset"
         return graph, steps, "fp32", lack
@@ -110,6 +115,6 @@ def _tune(
     scores, names = (masks or held_out.predict(graph, steps)).scores, list(Structures.from_labels(spec.labels).members)
     if absent := unseen(scores, names):
         return graph, steps, "fp32", f"INT8 cannot be checked on {absent[0]}, which is in no held-out case"
-    quantized = quantize(graph, calibration_patches(split.training, spec), scratch)
+    quantized = in_int8()
     safe, reason = judge_int8(scores, held_out.predict(quantized, steps).scores, names)
     return (quantized, steps, "int8", reason) if safe else (graph, steps, "fp32", reason)

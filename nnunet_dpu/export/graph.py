@@ -1,6 +1,7 @@
 """The ONNX graph: tracing it, checking it against torch, and packing it into a model file."""
 
 import contextlib
+import itertools
 import logging
 import math
 import warnings
@@ -16,8 +17,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from nnunet_dpu import __version__
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.engine import Engine, usable_cores
-from nnunet_dpu.runtime.spec import METADATA_KEY, UNSEALED, ModelSpec, seal
+from nnunet_dpu.runtime.engine import Engine, graph_for, metadata, usable_cores
+from nnunet_dpu.runtime.spec import CPU_GRAPH_KEY, METADATA_KEY, UNSEALED, ModelSpec, seal
 
 OPSET = 18
 MAX_PARAMETERS = 500_000_000
@@ -90,26 +91,33 @@ def trace(network: Ensemble, spec: ModelSpec, scratch: Path) -> onnx.ModelProto:
     return onnx.load(options.optimized_model_filepath)
 
 
-def pack(graph: onnx.ModelProto, spec: ModelSpec) -> bytes:
-    """The model file. The exporter's annotations, which quote local paths, are left out."""
+def stripped(graph: onnx.ModelProto) -> onnx.ModelProto:
+    """Without the exporter's annotations, which quote local paths."""
     body = graph.graph
     for part in (body, *body.node, *body.initializer, *body.input, *body.output):
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
-    body.ClearField("value_info")
     opsets = [opset for opset in graph.opset_import if opset.domain == ""]
-    model = onnx.helper.make_model(body, opset_imports=opsets, ir_version=9, doc_string=UNSEALED)
-    model.producer_name, model.producer_version = "nnunet-dpu", __version__
-    onnx.helper.set_model_props(model, {METADATA_KEY: spec.to_json()})
+    return onnx.helper.make_model(body, opset_imports=opsets, ir_version=9)
+
+
+def pack(graph: onnx.ModelProto, spec: ModelSpec) -> bytes:
+    """The model file."""
+    model = stripped(graph)
+    model.graph.ClearField("value_info")
+    model.doc_string, model.producer_name, model.producer_version = UNSEALED, "nnunet-dpu", __version__
+    kept = {entry.key: entry.value for entry in graph.metadata_props if entry.key == CPU_GRAPH_KEY}
+    onnx.helper.set_model_props(model, {METADATA_KEY: spec.to_json(), **kept})
     return seal(model.SerializeToString())
 
 
 def check_against_torch(model: bytes, network: Ensemble, spec: ModelSpec) -> None:
-    """Stop unless ONNX Runtime and torch give the same logits, on a large size and on the smallest."""
-    engine = Engine(model, device="cpu", threads=usable_cores())
-    for size in filter(None, [affordable_patch(spec), spec.stride]):
+    """Stop unless each graph of a file gives torch's logits, on a large size and on the smallest."""
+    graphs = {model, graph_for("cpu", model, metadata(model))}
+    engines = [Engine(graph, device="cpu", threads=usable_cores()) for graph in graphs]
+    for size, engine in itertools.product(filter(None, [affordable_patch(spec), spec.stride]), engines):
         image = np.random.default_rng(0).standard_normal((1, len(spec.channels), *size), np.float32)
-        expected, found = network(torch.from_numpy(image)).numpy(), engine(image)
+        expected, found = network(torch.from_numpy(image)).numpy(), np.asarray(engine(image))
         found -= expected
         error = np.abs(found, out=found).max() / max(expected.max(), -expected.min(), 1)
         if not error < 2e-3:

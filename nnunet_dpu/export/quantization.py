@@ -1,5 +1,6 @@
 """Static INT8 quantisation."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -44,14 +45,17 @@ def calibration_patches(cases: Sequence[Case], spec: ModelSpec) -> Iterator[np.n
 def quantize(graph: onnx.ModelProto, patches: Iterable[np.ndarray], scratch: Path) -> onnx.ModelProto:
     """Unsigned 8-bit activations, and per-channel weights within ±64.
 
-    CPUs without VNNI add pairs of products in 16 bits. 2 · 255 · 64 fits, so they saturate nowhere.
+    CPUs without VNNI add pairs of products in 16 bits. 2 · 255 · 64 fits, so they saturate nowhere. What comes
+    before the first convolution stays in floats, so that a CT's window sees more than 256 grey levels.
     """
+    before = itertools.takewhile(lambda node: node.op_type != "Conv", graph.graph.node)
     onnx.save(graph, scratch / "fp32.onnx")
     with quietly():
         quantization.quantize_static(
             scratch / "fp32.onnx",
             scratch / "int8.onnx",
             _Reader(patches),
+            nodes_to_exclude=[node.name for node in before],
             per_channel=True,
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,

@@ -107,7 +107,7 @@ def segment_cases(
         return Outcome(None, watch.seconds)
 
     folder.mkdir(parents=True, exist_ok=True)
-    pool = ThreadPoolExecutor(segmenter.threads if side_by_side else 1)
+    pool = ThreadPoolExecutor(segmenter.threads if side_by_side else min(segmenter.threads, 2))
     try:
         yield from pool.map(segment, cases)
     finally:

@@ -6,6 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+from nnunet_dpu.runtime.air import body_box
+from nnunet_dpu.runtime.logits import Batch
 from nnunet_dpu.runtime.preparation import Prepared
 from nnunet_dpu.runtime.restoration import restore
 from nnunet_dpu.runtime.spec import ModelSpec
@@ -16,11 +18,15 @@ from nnunet_dpu.runtime.tiling import logit_tiles, plan_windows
 class Network(Protocol):
     """What `infer` needs of an engine."""
 
+    @property
+    def feature_density(self) -> float | None:
+        """Features a voxel, if its logits are computed on demand."""
+
     def batch_size(self, window: Sequence[int]) -> int:
         """Windows a pass."""
 
-    def __call__(self, images: np.ndarray) -> np.ndarray:
-        """Logits for (batch, channel, *size)."""
+    def __call__(self, images: np.ndarray) -> Batch:
+        """The logits of each of (batch, channel, *size)."""
 
 
 class Observer(Protocol):
@@ -44,32 +50,39 @@ def infer(
     sliding_window: bool = False,
     watch: Stopwatch | None = None,
     observer: Observer | None = None,
+    threads: int = 1,
 ) -> None:
     """Fill `mask` (z, y, x) and `probabilities` (head, z, y, x), which lie as the scan does and start as background."""
     timed, mirror_axes = watch or Stopwatch(), spec.mirror_axes if mirror else []
 
-    def answer(images: np.ndarray) -> np.ndarray:
+    def answer(images: np.ndarray) -> Batch:
         with timed("network"):
             if len(spec.patch) == 2:
-                return _mirrored(network, images[:, :, 0], mirror_axes)[:, :, None]
+                return np.asarray(_mirrored(network, images[:, :, 0], mirror_axes))[:, :, None]
             return _mirrored(network, images, mirror_axes)
 
     mask = prepared.turn(mask)[prepared.crop]
     probabilities = None if probabilities is None else prepared.turn(probabilities)[:, *prepared.crop]
-    windows = plan_windows(prepared.back.axes, spec, blend=sliding_window or spec.stride is None)
+    blend, box = sliding_window or spec.stride is None, tuple(slice(0, size) for size in prepared.image.shape[1:])
+    density = None if mirror_axes else network.feature_density
+    if density and not blend and probabilities is None:
+        box = body_box(prepared.image, spec, answer)
+    windows = plan_windows(prepared.back.axes, box, spec, blend=blend, density=density)
     for tile, logits in logit_tiles(prepared, windows, answer, network.batch_size([axis[0].size for axis in windows])):
         if observer is not None:
-            observer(logits[..., *[slice(None, None, observer.step)] * len(spec.patch)])
-        restore(logits, tile, prepared.back, spec, mask, probabilities)
+            steps = [1, *[observer.step] * len(spec.patch)][-3:]
+            observer(np.asarray(logits[:, *(slice(None, None, step) for step in steps)]))
+        restore(logits, tile, prepared.back, spec, mask, probabilities, threads)
         del logits  # Frees the window's answer before the next is computed.
 
 
-def _mirrored(network: Network, images: np.ndarray, mirror_axes: Sequence[int]) -> np.ndarray:
+def _mirrored(network: Network, images: np.ndarray, mirror_axes: Sequence[int]) -> Batch:
     """The mean logits over every way to mirror along `mirror_axes`."""
-    logits = network(images)
+    if not mirror_axes:
+        return network(images)
+    logits = np.asarray(network(images))
     for count in range(1, len(mirror_axes) + 1):
         for axes in itertools.combinations([axis + 2 for axis in mirror_axes], count):
-            logits += np.flip(network(np.flip(images, axes).copy()), axes)
-    if mirror_axes:
-        logits /= 2 ** len(mirror_axes)
+            logits += np.flip(np.asarray(network(np.flip(images, axes).copy())), axes)
+    logits /= 2 ** len(mirror_axes)
     return logits

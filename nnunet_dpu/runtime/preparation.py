@@ -43,22 +43,23 @@ class Prepared:
     back: Resize
 
 
-def prepare(voxels: np.ndarray, grid: Grid, spec: ModelSpec, name: object = "The scan") -> Prepared | None:
+def prepare(
+    voxels: np.ndarray, grid: Grid, spec: ModelSpec, name: object = "The scan", threads: int = 1
+) -> Prepared | None:
     """Prepare one frame (channel, z, y, x), which is left unchanged. Returns None if it shows nothing."""
     turn = model_turn(grid, spec)
-    voxels = _finite(turn(voxels), name)
+    voxels = _finite(voxels, name)
     ranges = [(float(channel.min()), float(channel.max())) for channel in voxels]
     if all(low == high for low, high in ranges):
         return None
-    voxels = without_strays(voxels, ranges, spec, name)
-    inside = (voxels != 0).any(0)
-    crop = bounding_box(inside)
-    mask = _filled(inside[crop]) if any(channel["use_mask"] for channel in spec.channels) else None
-    shape, spacing = inside[crop].shape, turned_spacing(grid, turn, spec)
-    del inside
+    voxels = without_strays(turn(voxels), ranges, spec, name)
+    crop = _nonzero_box(voxels)
+    voxels, spacing = voxels[:, *crop], turned_spacing(grid, turn, spec)
+    mask = _filled(voxels.any(0)) if any(channel["use_mask"] for channel in spec.channels) else None
+    shape = voxels.shape[1:]
     target = [spacing[0], *spec.spacing][-3:]
     if len(spec.patch) == 3:  # A lone slice stays one, whatever thickness its header claims.
-        spacing = [new if size == 1 else old for old, new, size in zip(spacing, target, voxels.shape[1:])]
+        spacing = [new if grid.shape[axis] == 1 else old for old, new, axis in zip(spacing, target, turn.order)]
     new_shape = [round(min(old / new * size, 1e18)) for old, new, size in zip(spacing, target, shape)]
     remedy = f"Its spacing is {[round(step, 5) for step in spacing]}: is that in millimetres?"
     check_size([len(voxels), *new_shape], "At the model's spacing it would have", remedy)
@@ -66,9 +67,16 @@ def prepare(voxels: np.ndarray, grid: Grid, spec: ModelSpec, name: object = "The
         raise DPUError(f"At the model's spacing it would have over {MAX_GROWTH} times as many voxels. {remedy}")
     resize = Resize((shape, new_shape), (spacing, target), **spec.image_resampling)
     with np.errstate(over="ignore", invalid="ignore"):  # Values too large for float32 get an error of their own.
-        channels = [resize(_normalised(v[crop], mask, **channel)) for v, channel in zip(voxels, spec.channels)]
+        channels = [_channel(values, mask, channel, resize, threads) for values, channel in zip(voxels, spec.channels)]
     image = np.stack(channels) if len(channels) > 1 else channels[0][None]
     return Prepared(image, turn, crop, Resize((new_shape, shape), (target, spacing), **spec.logit_resampling))
+
+
+def _nonzero_box(voxels: np.ndarray) -> Box:
+    """nnU-Net's crop. Most scans have something on every face, and then the rest need not be read."""
+    if all(np.moveaxis(voxels, axis, 0)[end].any() for axis in (1, 2, 3) for end in (0, -1)):
+        return tuple(slice(0, size) for size in voxels.shape[1:])
+    return bounding_box((voxels != 0).any(0))
 
 
 def bounding_box(mask: np.ndarray) -> Box:
@@ -140,17 +148,25 @@ def _filled(mask: np.ndarray) -> np.ndarray:
     return SimpleITK.GetArrayFromImage(SimpleITK.BinaryFillhole(SimpleITK.GetImageFromArray(mask.astype(np.uint8)))) > 0
 
 
-def _normalised(
-    values: np.ndarray, mask: np.ndarray | None, *, name: str, scheme: str, use_mask: bool, intensities: dict[str, Any]
+def _channel(
+    values: np.ndarray, mask: np.ndarray | None, channel: dict[str, Any], resize: Resize, threads: int
 ) -> np.ndarray:
+    if channel["scheme"] != "CTNormalization":
+        return resize(_normalised(values, mask, channel["name"], channel["scheme"], channel["use_mask"]), None, threads)
+    # A fixed shift and scale may follow the resampling, after which a CT is usually far smaller.
+    known = channel["intensities"]
+    image = resize(values, (known["percentile_00_5"], known["percentile_99_5"]), threads)
+    image -= known["mean"]
+    image /= max(known["std"], 1e-8)
+    return image
+
+
+def _normalised(values: np.ndarray, mask: np.ndarray | None, name: str, scheme: str, use_mask: bool) -> np.ndarray:
     image = values.astype(np.float32, order="C")
     offset, scale = 0.0, 1.0
     if scheme == "ZScoreNormalization":
         counted = image[mask] if use_mask else image
         offset, scale = counted.mean(), counted.std()
-    elif scheme == "CTNormalization":
-        np.clip(image, intensities["percentile_00_5"], intensities["percentile_99_5"], out=image)
-        offset, scale = intensities["mean"], intensities["std"]
     elif scheme == "RescaleTo01Normalization":
         offset, scale = float(image.min()), float(np.ptp(image))
     elif scheme == "RGBTo01Normalization":

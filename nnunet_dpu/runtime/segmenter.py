@@ -15,7 +15,7 @@ import numpy as np
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.cases import only_case
 from nnunet_dpu.runtime.channels import as_model_takes, read_channels
-from nnunet_dpu.runtime.engine import Engine, usable_cores
+from nnunet_dpu.runtime.engine import Engine, graph_for, metadata, usable_cores
 from nnunet_dpu.runtime.findings import Finding, geometry_findings, intensity_findings, mask_findings
 from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
 from nnunet_dpu.runtime.grid import check_size
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     import SimpleITK
 
 LARGE_SCAN, LARGE_PATCH = 2**24, 2**19
-"""Voxels from which scans take turns, each with all threads, so that memory does not grow with the cores."""
+"""Voxels from which scans take turns at the network, each with all threads, so that memory does not grow with the
+cores. Meanwhile one more is read or finished."""
 logger = logging.getLogger(__name__)
 
 
@@ -86,16 +87,18 @@ class Segmenter:
             raise DPUError(f"threads is {threads}. Expected 1 or more.")
         content = read_model(Path(model))
         self.threads = threads or usable_cores()
-        self._single = Engine(content, device=device, threads=1)
-        self._parallel = (
-            Engine(content, device=device, threads=self.threads)
-            if device == "cpu" and self.threads > 1
-            else self._single
-        )
-        self.spec = ModelSpec.from_json(self._single.session.get_modelmeta().custom_metadata_map[METADATA_KEY], model)
+        entries = metadata(content)
+        self.spec = ModelSpec.from_json(entries[METADATA_KEY], model)
+        graph = graph_for(device, content, entries)
+        self._single = Engine(graph, device=device, threads=1)
+        self._parallel = self._single
+        if device != "cpu":
+            self._single.session  # noqa: B018 (a GPU that cannot start should fail now, and not in every case)
+        elif self.threads > 1:
+            self._parallel = Engine(graph, device=device, threads=self.threads)
         self._mirror, self._sliding_window = mirror, sliding_window
         self._keep_largest = self.spec.keep_largest if postprocess else []
-        self._large = threading.Lock()
+        self._two_large, self._one_large = threading.Semaphore(2), threading.Lock()
 
     def segment_file(
         self,
@@ -161,7 +164,8 @@ class Segmenter:
         spec, grid, watch = self.spec, scans[0].grid, watch or Stopwatch()
         findings = geometry_findings(grid, spec)
         large = math.prod(grid.shape) * scans[0].frames > LARGE_SCAN or math.prod(spec.patch) > LARGE_PATCH
-        with self._large if large else contextlib.nullcontext():
+        engine, threads = (self._parallel, self.threads) if alone or large else (self._single, 1)
+        with self._two_large if large else contextlib.nullcontext():
             with watch("read"):
                 frames = list(read_channels(scans, spec))
             findings += intensity_findings(frames[0], spec)
@@ -172,13 +176,13 @@ class Segmenter:
                 check_size(shape, "Its probabilities would have", "Predict it without them.")
                 chances = np.zeros(shape, np.float32)
                 chances[:, 0] = not spec.regions
-            engine = self._parallel if alone or large else self._single
-            run = partial(infer, spec=spec, network=engine, sliding_window=self._sliding_window)
+            run = partial(infer, spec=spec, network=engine, sliding_window=self._sliding_window, threads=threads)
+            turn = self._one_large if large else contextlib.nullcontext()
             for index in range(len(frames)):
                 with watch("prepare"):
-                    prepared = prepare(frames.pop(0), grid, spec, name)
+                    prepared = prepare(frames.pop(0), grid, spec, name, threads)
                 if prepared is not None:
-                    with watch("restore"):
+                    with turn, watch("restore"):
                         run(
                             prepared,
                             mask=mask[index],
@@ -187,11 +191,12 @@ class Segmenter:
                             watch=watch,
                             observer=follower.observer if follower else None,
                         )
+                    with watch("restore"):
                         if follower:
                             follower.note_pieces(mask[index])
                         remove_islands(mask[index], self._keep_largest)
                 if follower:
-                    with watch("review"):
+                    with turn, watch("review"):
                         follower.look_again(mask[index], prepared, run)
         findings += mask_findings(mask, grid, spec)
         for finding in findings:

@@ -12,12 +12,15 @@ from typing import IO
 
 import numpy as np
 
+from nnunet_dpu.runtime.logits import Batch, Logits
 from nnunet_dpu.runtime.preparation import Box, Prepared
 from nnunet_dpu.runtime.resampling import AxisResize, shifted
 from nnunet_dpu.runtime.spec import ModelSpec
 
 WINDOW_VALUES = 2**26
 """A window grows beyond the patch only while its logits and features stay below this many numbers."""
+OVERLAP, WIDE_OVERLAP = 1 / 4, 1 / 2
+"""Of the patch: how far a student's windows overlap if they hold logits, and if only features, which leaves room."""
 PENDING_BYTES = 2**29
 """Unfinished sums beyond this wait in temporary files."""
 
@@ -45,50 +48,70 @@ class Window:
 
 
 def window_starts(
-    shape: Sequence[int], patch: Sequence[int], stride: Sequence[int] | None, heads: int
+    shape: Sequence[int], patch: Sequence[int], stride: Sequence[int] | None, heads: int, density: float | None = None
 ) -> tuple[list[int], list[list[int]]]:
     """The size of the windows over an image (z, y, x), and where they start along each axis.
 
-    With no `stride` they are nnU-Net's: the patch, half overlapping. Otherwise they are as large as memory allows,
-    which suits a network whose norms are folded. They start below zero where the image is padded.
+    With no `stride` they are nnU-Net's: the patch, half overlapping. Otherwise they are as few as memory allows,
+    which suits a network whose norms are folded, and lie on one pooling grid. They start below zero where the image
+    is padded. `density` is the features a voxel of a network that gives those in place of logits.
     """
     flat, patch = len(patch) == 2, [1, *patch][-3:]
-    # Padding as nnU-Net does, less whole strides, keeps the pooling grid where it would be.
     pads = [max(size - length, 0) // 2 for size, length in zip(patch, shape)]
-    sizes, steps = patch, [size / 2 for size in patch]
-    if stride is not None:
-        stride = [1, *stride][-3:]
-        pads = [pad % step for pad, step in zip(pads, stride)]
-        sizes = [math.ceil((length + pad) / step) * step for length, pad, step in zip(shape, pads, stride)]
-        sizes[0] = 1 if flat else sizes[0]
-        while math.prod(sizes) * (heads + 32) > WINDOW_VALUES and any(map(int.__gt__, sizes, patch)):
-            longest = max(range(3), key=lambda axis: sizes[axis] / patch[axis])
-            sizes[longest] -= stride[longest]
-        steps = [size - planned / 4 for size, planned in zip(sizes, patch)]
-    starts = []
-    for length, size, step, pad in zip(shape, sizes, steps, pads):
-        travel = max(length - size, 0)
-        count = math.ceil(travel / max(step, 1))
-        starts.append([round(travel / max(count, 1) * index) - pad for index in range(count + 1)])
-    return sizes, starts
+    if stride is None:
+        steps, sizes = [1, 1, 1], patch
+        travels = [max(length - size, 0) for length, size in zip(shape, patch)]
+        counts = [math.ceil(travel / max(size / 2, 1)) + 1 for travel, size in zip(travels, patch)]
+    else:
+        # Padding as nnU-Net does, less whole strides, keeps the pooling grid where it would be.
+        steps = [1, *stride][-3:]
+        pads = [pad % step for pad, step in zip(pads, steps)]
+        cells = [math.ceil((length + pad) / step) for length, pad, step in zip(shape, pads, steps)]
+        room = WINDOW_VALUES // (heads + 32 if density is None else 4 * density) // math.prod(steps)
+        least = [size // step for size, step in zip(patch, steps)]
+        counts, sizes = _fewest(cells, least, room, OVERLAP if density is None else WIDE_OVERLAP, flat)
+        travels = [length - size for length, size in zip(cells, sizes)]
+    starts = [
+        [round(travel / max(count - 1, 1) * index) * step - pad for index in range(count)]
+        for travel, count, step, pad in zip(travels, counts, steps, pads)
+    ]
+    return [size * step for size, step in zip(sizes, steps)], starts
 
 
-def plan_windows(back: Sequence[AxisResize], spec: ModelSpec, *, blend: bool) -> list[list[Window]]:
-    """The windows along each axis: with `blend` under nnU-Net's Gaussian, else with each voxel from the nearest."""
-    shape, stride = [axis.old for axis in back], None if blend else spec.stride or spec.patch
+def _fewest(
+    cells: Sequence[int], least: Sequence[int], room: float, overlap: float, flat: bool
+) -> tuple[list[int], list[int]]:
+    """How many windows along each axis, and the smallest size at which they overlap enough. All in strides."""
+    counts, sizes = ([cells[0], 1, 1], [1, *cells[1:]]) if flat else ([1, 1, 1], list(cells))
+    while math.prod(sizes) > room and any(map(int.__gt__, sizes, least)):
+        axis = max(range(3), key=lambda axis: sizes[axis] / least[axis])
+        counts[axis] += 1
+        twice = (counts[axis] - 1) * min(math.ceil(overlap * least[axis]), least[axis] - 1)
+        sizes[axis] = max(math.ceil((cells[axis] + twice) / counts[axis]), least[axis])
+    return counts, sizes
+
+
+def plan_windows(
+    back: Sequence[AxisResize], box: Box, spec: ModelSpec, *, blend: bool, density: float | None = None
+) -> list[list[Window]]:
+    """The windows along each axis of `box`: with `blend` under nnU-Net's Gaussian, else each voxel from the nearest."""
+    shape, stride = [part.stop - part.start for part in box], None if blend else spec.stride or spec.patch
+    sizes, starts = window_starts(shape, spec.patch, stride, len(spec.head_labels), density)
     return [
-        _along(*axis, blend) for axis in zip(back, *window_starts(shape, spec.patch, stride, len(spec.head_labels)))
+        _along(axis, part, [Window(part.start + start, size) for start in along], blend)
+        for axis, part, size, along in zip(back, box, sizes, starts)
     ]
 
 
-def _along(axis: AxisResize, size: int, positions: Sequence[int], blend: bool) -> list[Window]:
-    windows = [Window(start, size) for start in positions]
+def _along(axis: AxisResize, part: slice, windows: list[Window], blend: bool) -> list[Window]:
+    size, covered = windows[0].size, axis.outputs_within(part)
     # Each window owns the outputs nearest to its centre.
     borders = [
-        (left.start + right.start + size) / 2 * axis.new / axis.old for left, right in itertools.pairwise(windows)
+        min(max(round((left.start + right.start + size) / 2 * axis.new / axis.old), covered.start), covered.stop)
+        for left, right in itertools.pairwise(windows)
     ]
     starts = np.array([window.start for window in windows])
-    for owner, (low, high) in zip(windows, itertools.pairwise([0, *map(round, borders), axis.new])):
+    for owner, (low, high) in zip(windows, itertools.pairwise([covered.start, *borders, covered.stop])):
         if low < high:
             sources = axis.sources(slice(low, high))
             touching = windows[starts.searchsorted(sources.start - size, "right") : starts.searchsorted(sources.stop)]
@@ -97,7 +120,7 @@ def _along(axis: AxisResize, size: int, positions: Sequence[int], blend: bool) -
                 window.spans.append(Span(slice(low, high), sources, len(adding)))
     if any(span.windows > 1 for window in windows for span in window.spans):
         bell = np.exp(-0.5 * ((np.arange(size) - size // 2) / (size / 8)) ** 2)
-        total = np.zeros(axis.old)
+        total = np.zeros(windows[-1].start + size)
         for window in windows:
             total[window.start : window.start + size] += bell
         for window in windows:
@@ -122,8 +145,8 @@ class _Sum:
 
 
 def logit_tiles(
-    prepared: Prepared, windows: list[list[Window]], network: Callable[[np.ndarray], np.ndarray], batch_size: int
-) -> Iterator[tuple[Box, np.ndarray]]:
+    prepared: Prepared, windows: list[list[Window]], network: Callable[[np.ndarray], Batch], batch_size: int
+) -> Iterator[tuple[Box, Logits]]:
     """Yield each tile's box in the cropped scan, and the logits (head, z, y, x) that it reads, valid until the next."""
     pending: dict[tuple[int, ...], _Sum] = {}
     positions = itertools.product(*windows)
@@ -146,8 +169,8 @@ def _cut(image: np.ndarray, batch: Sequence[Sequence[Window]]) -> np.ndarray:
 
 
 def _add(
-    pending: dict[tuple[int, ...], _Sum], spans: Sequence[Span], position: Sequence[Window], answer: np.ndarray
-) -> np.ndarray | None:
+    pending: dict[tuple[int, ...], _Sum], spans: Sequence[Span], position: Sequence[Window], answer: Logits
+) -> Logits | None:
     """Add a window's answer to one tile. Returns the tile's logits if they are now complete."""
     shared = [window.overlap(span.sources) for window, span in zip(position, spans)]
     local = [shifted(part, window.start) for part, window in zip(shared, position)]
@@ -164,7 +187,7 @@ def _add(
         pending[key] = _Sum(shape, needed, on_disk=sum(tile.resident for tile in pending.values()) >= PENDING_BYTES)
     total = pending[key].open()
     target = total[:, *(shifted(part, span.sources.start) for part, span in zip(shared, spans))]
-    for head, values in zip(target, answer[:, *local]):
+    for head, values in zip(target, np.asarray(answer[:, *local])):
         head += values * weights
     pending[key].missing -= 1
     if pending[key].missing:
