@@ -66,6 +66,11 @@ RUNS = {
         for name, teacher in {"alone": None, **taught}.items()
     },
     **{
+        f"weights_{alpha}_{beta}_{seed}": run(ACDC, {"minutes": 1, "seed": seed, "alpha": alpha, "beta": beta}, TEACHER)
+        for seed in SEEDS
+        for alpha, beta in [(3, 1), (1, 10)]
+    },
+    **{
         f"{name}_10m_0": run(ACDC, {"minutes": 10, "method": "kd"}, TEACHER, trainer=unet_trainer(divisor))
         for name, divisor in {"half": 2, "quarter": 4}.items()
     },
