@@ -302,3 +302,15 @@ def test_only_a_dpu_teacher_is_asked_about_crops(workspace, monkeypatch):
     monkeypatch.setenv("nnUNet_dpu_teacher", first.output_folder)
     space.train("DPUMAVKD", crop_share=1.0, teacher_interval=2)
     assert set(asked[1:]) == {16}
+
+
+def test_the_papers_preset_trains_under_a_live_teacher(workspace):
+    space = workspace()
+    space.teacher()
+    trainer = space.train("DPUMAVKD", preset="paper", strided_stem=False, batch_size=2, epochs=1)
+    assert (trainer.student_plan.patch, type(trainer.optimizer)) == ([224, 224], torch.optim.Adam)
+    assert trainer.record["step"] == 3
+    (terms,) = trainer.record["terms"]
+    assert list(terms) == ["supervised", "kd", "avkd"]
+    assert np.isfinite(list(terms.values())).all()
+    assert not (space.results / "dpu_answers").exists()
