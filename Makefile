@@ -1,13 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint
+.PHONY: demo test test-runtime lint
 
 demo: $(VENV)/installed
 	$(VENV)/bin/nnunet-dpu demo demo
 
 test: $(VENV)/installed
 	$(VENV)/bin/pytest -q
+
+test-runtime:
+	$(PYTHON) -m venv --clear work/runtime
+	work/runtime/bin/pip install -q ./runtime
+	work/runtime/bin/pip check
+	work/runtime/bin/nnunet-dpu info examples/acdc/model.onnx
+	du -sm work/runtime
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

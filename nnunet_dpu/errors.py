@@ -3,19 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-_RUNTIME_EXTRAS = {"SimpleITK": "itk", "imagecodecs": "codecs", "tifffile": "codecs", "nibabel": "mgh"}
-"""The extra of `runtime/pyproject.toml` that brings each module."""
+_PACKAGES = {"PIL": "pillow", "tifffile": "tifffile imagecodecs"}
+"""What to install for a module that prediction needs, where that is not its name."""
 
 
 class DPUError(ValueError):
     """Something is wrong with an input, a model or a setting. The message names the cause."""
 
 
-def not_installed(error: ModuleNotFoundError) -> str:
-    """The end of a sentence that names a missing module, and the command that installs it."""
+def not_installed(error: ModuleNotFoundError, *, runtime: bool = True) -> str:
+    """The end of a sentence that names a missing module, and the command that installs it.
+
+    Unless only the `runtime` is wanted, that is the whole package, since more would be missing next.
+    """
     module = (error.name or "a package").partition(".")[0]
-    target = f'"./runtime[{_RUNTIME_EXTRAS[module]}]"' if module in _RUNTIME_EXTRAS else "."
-    return f"needs {module}, which is not installed. In a checkout of nnunet-dpu, run: pip install {target}"
+    remedy = f"Run: pip install {_PACKAGES.get(module, module)}"
+    return f"needs {module}, which is not installed. " + (remedy if runtime else "In a checkout, run: pip install .")
 
 
 def differences(left: Mapping[str, Any], right: Mapping[str, Any], names: tuple[str, str]) -> str:

@@ -81,8 +81,8 @@ def test_a_missing_piece_is_named_with_its_command(run, model, tmp_path):
     done = run("predict", "-m", model, "-i", tmp_path / "in", "-o", tmp_path / "out")
     assert done.returncode == 1 and names(tmp_path / "out") == ["e.nii"]
     lines = [line for line in done.stderr.splitlines() if line]
-    for line, extra in zip(lines, ["codecs", "itk", "codecs", "mgh"], strict=True):
-        assert line.endswith(f'pip install "./runtime[{extra}]"') and extra in RUNTIME["optional-dependencies"]
+    packages = ["imagecodecs", "SimpleITK", "tifffile imagecodecs", "nibabel"]
+    assert [line.rpartition("Run: pip install ")[2] for line in lines] == packages
     done = run("distill", tmp_path, "-o", tmp_path / "a.onnx")
     assert done.returncode == 1 and done.stderr.endswith("run: pip install .\n") and "Traceback" not in done.stderr
 

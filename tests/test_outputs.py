@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scans import IMAGE, names, write_nifti, write_nrrd
 from scipy.spatial.transform import Rotation
-from test_dicom import a_series_a_slice, enhanced, series, write
+from test_dicom import a_series_a_slice, dataset, enhanced, series, write
 from toys import CLASSES, PICTURES, REGIONS, cli, heart, load, make_setup, save, toy_model, toy_spec
 
 from nnunet_dpu.evaluation.labels import Labels
@@ -271,11 +271,37 @@ def test_the_patient_is_copied_as_it_is(tmp_path, labels):
         "FrameOfReferenceUID": "1.2.99",
         "SOPClassUID": "1.3.46.670589.11.0.0.12.1",
     }
+    tags["ProcedureCodeSequence"] = [dataset(CodeMeaning="Schädel")]
     write(tmp_path / "scan", series(np.zeros((1, 6, 15, 21), np.int16), **patient, **tags))
     seg = pydicom.dcmread(saved(tmp_path / "scan", random_mask(labels), labels, tmp_path / "a.seg.dcm"))
     assert {key: seg.get(key) for key in patient} == patient and seg.FrameOfReferenceUID == "1.2.99"
+    assert seg.ProcedureCodeSequence[0].CodeMeaning == "Schädel"
     for name in ("a.seg.nrrd", "a.nii"):
         assert b"ller" not in saved(tmp_path / "scan", random_mask(labels), labels, tmp_path / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("tags", "message"),
+    [
+        ({"StudyInstanceUID": ""}, "no StudyInstanceUID"),
+        ({"SeriesInstanceUID": ""}, "no SeriesInstanceUID"),
+    ],
+)
+def test_a_scan_that_cannot_be_referred_to_fails_alone(predict, tmp_path, capsys, tags, message):
+    write(tmp_path / "in/a", series(CINE[:1], **tags))
+    write(tmp_path / "in/b", series(CINE[:1], PatientID="b"))
+    assert predict("--format", "dicom-seg") == 1
+    assert message in capsys.readouterr().err and names(tmp_path / "out") == ["b.seg.dcm"]
+
+
+@pytest.mark.parametrize(("implicit", "little"), [(True, True), (False, False)])
+def test_old_transfer_syntaxes_with_no_preamble(tmp_path, implicit, little):
+    slices = series(np.zeros((1, 6, 15, 21), np.int16), ProcedureCodeSequence=[dataset(CodeMeaning="Head")])
+    for tags in slices:
+        del tags.file_meta
+    write(tmp_path / "scan", slices, implicit_vr=implicit, little_endian=little)
+    seg = pydicom.dcmread(saved(tmp_path / "scan", random_mask(CLASSES), CLASSES, tmp_path / "a.seg.dcm"))
+    assert (seg.PatientID, seg.ProcedureCodeSequence[0].CodeMeaning, seg.Rows) == ("Doe", "Head", 15)
 
 
 def test_dicom_seg_of_other_input_is_refused_before_any_work(predict, model, tmp_path, capsys):

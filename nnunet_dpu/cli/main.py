@@ -21,7 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (DPUError, OSError) as error:
         print(f"nnunet-dpu {options.command}: {error}", file=sys.stderr)
     except ModuleNotFoundError as error:
-        print(f"nnunet-dpu {options.command} {not_installed(error)}", file=sys.stderr)
+        need = not_installed(error, runtime=options.command in ("predict", "info"))
+        print(f"nnunet-dpu {options.command} {need}", file=sys.stderr)
     except KeyboardInterrupt:
         if arguments is None and options.command == "predict":
             os._exit(130)  # Python would wait for the threads, and one pass of a network cannot be interrupted.

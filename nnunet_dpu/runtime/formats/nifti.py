@@ -59,7 +59,7 @@ def save_nifti(header: Header, mask: np.ndarray, path: Path) -> None:
     """Write a mask with the geometry of a header, and without its scaling, free text or extensions."""
     with stream(path, "wb") as file:
         file.write(header.for_mask(mask))
-        file.write(mask.tobytes())
+        file.write(mask.ravel().view(np.uint8).data)
 
 
 def _zipped(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Writing DICOM SEG through highdicom: binary segments that refer to their scan's images, with its patient's tags."""
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from nnunet_dpu.runtime.legend import Structure, colour
 
 MAX_BYTES = 2**32 - 2
 """Of pixels, in one DICOM file."""
+_ONE_AT_A_TIME = threading.Lock()
+"""A file is built in memory, by Python code that threads do not speed up."""
 _MAKER = "nnunet-dpu"
 _TISSUE = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
 _AI = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
@@ -59,14 +62,22 @@ class SegWriter:
 
     def save(self, mask: np.ndarray, frame: int, path: Path) -> None:
         """Write one time frame's mask (z, y, x)."""
+        with _ONE_AT_A_TIME:
+            try:
+                self._built(mask, frame).save_as(path)
+            except (DPUError, OSError, MemoryError):
+                raise
+            except Exception as error:  # What highdicom and pydicom raise for a tag shares no base class.
+                cause = str(error).partition("\n")[0]
+                raise DPUError(f"Its tags do not make a valid DICOM SEG: {cause}") from error
+
+    def _built(self, mask: np.ndarray, frame: int) -> Dataset:
         # Empty slices are left out. A file needs one, and highdicom would give an empty mask them all.
         filled = np.flatnonzero(mask.any((1, 2))).tolist()
         slices = filled or [0]
         count = len(self._volume.sources)
-        with reading(self._volume.files[0]):
-            stand_ins = [self._stand_in(index) for index in slices]
         segmentation = highdicom.seg.Segmentation(
-            stand_ins,
+            [self._stand_in(index) for index in slices],
             self._segments(mask, slices),
             "BINARY",
             [_description(number, one) for number, one in enumerate(self._structures, 1)],
@@ -84,11 +95,13 @@ class SegWriter:
             content_description=f"Frame {frame} at {self._volume.seconds[frame] * 1000:.0f} ms" if count > 1 else None,
         )
         self._refer(segmentation, self._volume.sources[frame].tolist())
-        with reading(self._volume.files[0]):
-            segmentation.copy_patient_and_study_information(self._tags)
-        plain = all(one.name.isascii() for one in self._structures) and self._tags.get("SpecificCharacterSet")
-        segmentation.SpecificCharacterSet = plain or "ISO_IR 192"
-        segmentation.save_as(path)
+        segmentation.copy_patient_and_study_information(self._tags)
+        if not all(one.name.isascii() for one in self._structures):
+            list(segmentation.iterall())  # pydicom copies a value that nobody has read as the bytes that it was.
+            segmentation.SpecificCharacterSet = "ISO_IR 192"
+        elif "SpecificCharacterSet" in self._tags:
+            segmentation.SpecificCharacterSet = self._tags.SpecificCharacterSet
+        return segmentation
 
     def _segments(self, mask: np.ndarray, slices: list[int]) -> np.ndarray:
         """Segment numbers (z, y, x) or, for regions, which may overlap, a mask for each (z, y, x, segment)."""
