@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+from torsos import CONFIGURATION, DATASET, write_teacher
 
 from nnunet_dpu.architectures.dpunet import DPUNet
 from nnunet_dpu.datasets.layout import LabelledScan, write_dataset
@@ -25,7 +26,8 @@ from nnunet_dpu.trained.model import Setup, TrainedModel
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
 from nnunet_dpu.workflows.training import train
 
-DATASET, CONFIGURATION, SHAPE = "Dataset297_Torsos", "3d_fullres", (512, 512, 300)
+SHAPE = (512, 512, 300)
+PREPROCESSED = os.environ.get("nnUNet_preprocessed", "")  # noqa: SIM112
 
 
 class Student(NamedTuple):
@@ -54,12 +56,12 @@ def _enlarged(image: nibabel.Nifti1Image, shape: tuple[int, ...], order: int) ->
 
 
 def scan(folder: Path) -> None:
-    """The torso with noise of 20 HU, as a NIfTI file and as a DICOM series."""
+    """The torso with noise of 20 HU, as a NIfTI file, as a DICOM series, and with the spacing of a larger field."""
     from pydicom import Dataset, FileMetaDataset, uid
 
     voxels, affine = _enlarged(_odd("torso_ct_3mm"), SHAPE, 3)
     voxels = (voxels + 20 * np.random.default_rng(0).standard_normal(SHAPE, np.float32)).astype(np.int16)
-    for kind in ("nifti", "dicom"):
+    for kind in ("nifti", "dicom", "wide"):
         (folder / kind).mkdir(parents=True, exist_ok=True)
     tags, lps = Dataset(), np.diag([-1, -1, 1]) @ affine[:3]
     spacing = np.linalg.norm(lps[:, :2], axis=0)
@@ -74,6 +76,15 @@ def scan(folder: Path) -> None:
         tags.set_pixel_data(np.ascontiguousarray(voxels[..., index].T) + np.int16(1024), "MONOCHROME2", 16)
         tags.save_as(folder / f"dicom/{index:03d}.dcm", enforce_file_format=True)
     nibabel.save(nibabel.Nifti1Image(voxels, affine), folder / "nifti/torso_0000.nii.gz")
+    wide = affine * [*np.divide([0.8, 0.8, 1.5], nibabel.affines.voxel_sizes(affine)), 1]
+    nibabel.save(nibabel.Nifti1Image(voxels, wide), folder / "wide/torso_0000.nii.gz")
+
+
+def unet(folder: Path) -> None:
+    """The planned U-Net for head and neck, with random weights."""
+    source = Path(PREPROCESSED, "Dataset701_HeadNeck")
+    plans, dataset = (read_json(source / f"{name}.json") for name in ("nnUNetPlans", "dataset"))
+    write_teacher(folder / source.name / f"nnUNetTrainer__nnUNetPlans__{CONFIGURATION}", plans, dataset, 1, (0, 1, 2))
 
 
 def _setup(folder: Path) -> Setup:
@@ -163,4 +174,4 @@ def _as_format_1(source: Path, target: Path) -> None:
 if __name__ == "__main__":
     path = Path(sys.argv[2]).absolute()
     os.environ.update({f"nnUNet_{kind}": str(path / kind) for kind in ("raw", "preprocessed", "results")})
-    {"scan": scan, "fit": fit, "export": export}[sys.argv[1]](path)
+    {"scan": scan, "unet": unet, "fit": fit, "export": export}[sys.argv[1]](path)

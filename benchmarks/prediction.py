@@ -15,10 +15,14 @@ def ours(model: Path, scans: Path, output: Path, *options: str, repeats: int = 7
     return process("nnunet-dpu", "predict", "-m", model, "-i", scans, "-o", output, *options, repeats=repeats)
 
 
-def stock(model: Path, scans: Path, output: Path, *options: str, repeats: int = 1) -> dict[str, Any]:
+def stock_command(model: Path, scans: Path, output: Path, *options: str) -> list[object]:
     command = ["env", f"nnUNet_results={model.parents[1]}", "nnUNetv2_predict", "-i", scans, "-o", output, "-f", 0]
     command += ["-d", model.parent.name, "-c", model.name.rpartition("__")[2], "-device", "cpu"]
-    return process(*command, "--disable_progress_bar", *options, repeats=repeats)
+    return [*command, "--disable_progress_bar", *options]
+
+
+def stock(model: Path, scans: Path, output: Path, *options: str, repeats: int = 1) -> dict[str, Any]:
+    return process(*stock_command(model, scans, output, *options), repeats=repeats)
 
 
 def beside_stock(student: Path, model: Path, scans: Path, work: Path, repeats: int = 1) -> dict[str, Any]:

@@ -47,25 +47,26 @@ def make(folder: Path) -> None:
     write_json(folder / "preprocessed" / DATASET / "nnUNetPlans.json", plans)
     planning.preprocess_dataset(NUMBER, configurations=[CONFIGURATION], num_processes=[2])
     for folds in (1, 5):
-        _write_teacher(folder / f"teacher{folds}", plans, read_json(folder / "raw" / DATASET / "dataset.json"), folds)
+        write_teacher(folder / f"teacher{folds}", plans, read_json(folder / "raw" / DATASET / "dataset.json"), folds)
     (folder / "scans").mkdir()
     for number in range(4):
         noisy = np.asarray(torso.dataobj) + rng.normal(0, 10, torso.shape)
         nibabel.save(nibabel.Nifti1Image(noisy.astype(np.int16), torso.affine), folder / f"scans/torso{number}.nii.gz")
 
 
-def _write_teacher(folder: Path, plans: dict, dataset: dict, folds: int) -> None:
+def write_teacher(folder: Path, plans: dict, dataset: dict, folds: int, mirror_axes: tuple | None = None) -> None:
+    """A stock model folder with random weights."""
     manager = PlansManager(plans)
     for fold in range(folds):
         torch.manual_seed(fold)
         network = nnUNetTrainer.build_network_architecture(
-            manager, manager.get_configuration(CONFIGURATION), 1, CLASSES
+            manager, manager.get_configuration(CONFIGURATION), 1, len(dataset["labels"])
         )
         checkpoint = {
             "network_weights": network.state_dict(),
-            "trainer_name": "nnUNetTrainer_4000epochs_NoMirroring",
+            "trainer_name": "nnUNetTrainer" if mirror_axes else "nnUNetTrainer_4000epochs_NoMirroring",
             "init_args": {"configuration": CONFIGURATION, "fold": fold},
-            "inference_allowed_mirroring_axes": None,
+            "inference_allowed_mirroring_axes": mirror_axes,
         }
         (folder / f"fold_{fold}").mkdir(parents=True)
         torch.save(checkpoint, folder / f"fold_{fold}/checkpoint_final.pth")

@@ -122,11 +122,13 @@ def test_resizing_is_the_same_however_a_scan_lies_in_memory(seed, old, new, axes
 def test_windows_fit_cover_and_share_a_pooling_grid(shape, cells, stride, density):
     patch = np.multiply(cells, stride).tolist()
     sizes, starts = tiling.window_starts(shape, patch, stride, 118, density)
-    assert np.prod(sizes) * (4 * density if density else 150) <= tiling.WINDOW_VALUES
+    assert np.prod(sizes) <= (tiling.WINDOW_FEATURES / density if density else tiling.WINDOW_VALUES / 150)
     for length, planned, step, size, along in zip(shape, patch, stride, sizes, starts):
         assert along[0] <= 0 < length <= along[-1] + size
         assert not np.any(np.diff(along) % step)
-        assert np.all(size - np.diff(along) >= planned * (tiling.WIDE_OVERLAP if density else tiling.OVERLAP))
+        assert np.all(
+            size - np.diff(along) >= (tiling.WIDE_OVERLAP * step if density == 2 else planned * tiling.OVERLAP)
+        )
 
 
 @pytest.fixture(scope="module", params=["fast", "two folds"])
@@ -210,7 +212,7 @@ class Blur:
         return [CellLogits.whole(ndimage.uniform_filter(images[0, 0], 5, mode="constant")[..., None], self.head)]
 
 
-@given(seeds, st.sampled_from([(1, 1, 1), (0.6, 1, 1.5)]), st.sampled_from([0.5, -4]), st.sampled_from([2**16, 2**26]))
+@given(seeds, st.sampled_from([(1, 1, 1), (0.6, 1, 1.5)]), st.sampled_from([0.5, -4]), st.sampled_from([2**14, 2**26]))
 def test_windows_and_leaving_out_air_change_no_label(seed, spacing, level, room):
     rng, voxels = np.random.default_rng(seed), np.full((1, 70, 66, 45), -1000, np.int16)
     corner = rng.integers(0, np.array(voxels.shape[1:]) - 9)
@@ -220,10 +222,10 @@ def test_windows_and_leaving_out_air_change_no_label(seed, spacing, level, room)
     prepared, network = prepare(voxels, Grid(voxels.shape[1:], spacing), spec), Blur(level)
     mask = np.zeros(voxels.shape[1:], np.uint8)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiling, "WINDOW_VALUES", room)
+        patch.setattr(tiling, "WINDOW_FEATURES", room)
         infer(prepared, spec, network, mask)
     assert mask.any()
-    if room == tiling.WINDOW_VALUES:
+    if room > prepared.image.size:
         assert (network.voxels < prepared.image.size) == (level > 0)  # At -4, air is labelled too.
     assert_plain(mask, np.arange(2), np.asarray(Blur(level)(prepared.image[None])[0]))
 

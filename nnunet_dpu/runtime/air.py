@@ -9,8 +9,8 @@ from nnunet_dpu.runtime.logits import Batch
 from nnunet_dpu.runtime.preparation import Box, bounding_box
 from nnunet_dpu.runtime.spec import ModelSpec
 
-MARGIN = 1 / 4
-"""Of the patch: the air that is kept on each side, as much as a window has beyond the voxels that it labels."""
+MARGIN = 1 / 2
+"""Of the patch: the air that is kept on each side. Training shows a student no more around a patch's centre."""
 ROUNDING = 1e-4
 """How far resampling may move a constant, in normalised units."""
 

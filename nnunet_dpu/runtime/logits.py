@@ -1,7 +1,6 @@
 """Logits that are computed only where, and for the classes, that they are asked for."""
 
 import itertools
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +18,12 @@ class Head:
 
     def __init__(self, weights: np.ndarray, biases: np.ndarray) -> None:
         self.weights, self.biases, self.cell = weights, biases, weights.shape[1:4]
+
+    def __call__(self, features: np.ndarray, heads: np.ndarray) -> np.ndarray:
+        """From (z, cell, feature) to (z, head, voxel of cell × cell). BLAS starts no threads for so small a product."""
+        packed = self.weights[heads].reshape(-1, features.shape[2]) @ features.swapaxes(1, 2)
+        packed += self.biases[heads].reshape(-1, 1)
+        return packed.reshape(len(features), len(heads), -1)
 
     def ceilings(self, features: np.ndarray, regions: bool) -> np.ndarray:
         """For each head, a value that its lead over the background passes in no voxel of (z, cell, feature)."""
@@ -62,7 +67,8 @@ class CellLogits:
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         if all(voxels.step == 1 for voxels in self.voxels):
-            return self._compute(*self._cells(), np.arange(len(self)))
+            features, shape = self._cells()
+            return self._unpacked(self.head(features, np.arange(len(self))), shape)
         logits = np.empty((len(self), *map(len, self.voxels)), np.float32)
         cells, places = zip(*map(np.divmod, map(np.array, self.voxels), self.head.cell))
         for place in itertools.product(*map(set, places)):
@@ -73,30 +79,37 @@ class CellLogits:
         return logits
 
     def rivals(self, regions: bool) -> tuple[np.ndarray, np.ndarray] | None:
-        """The heads that may beat the background somewhere, with it, and their logits. None if no head may."""
+        """The heads that beat the background in some cell, with it, and their logits. None if no head does."""
         features, shape = self._cells()
-        possible = self.head.ceilings(features, regions) > 0
-        if not possible.any():
+        if (heads := with_background(self.head.ceilings(features, regions) > 0, regions)) is None:
             return None
-        possible[0] |= not regions
-        return (heads := np.flatnonzero(possible)), self._compute(features, shape, heads)
+        packed = self.head(features, heads)
+        if (kept := with_background((packed > (0 if regions else packed[:, :1])).any(2).any(0), regions)) is None:
+            return None
+        return heads[kept], self._unpacked(packed.take(kept, 1), shape)
 
     def _cells(self) -> tuple[np.ndarray, tuple[int, ...]]:
-        """Their features and their shape. A product a slice is too small for BLAS to start threads."""
+        """Their features as (z, cell, feature), and their shape."""
         box = (slice(v.start // size, (v.stop - 1) // size + 1) for v, size in zip(self.voxels, self.head.cell))
         features = self.features[*box]
         return features.reshape(len(features), -1, features.shape[3]), features.shape[:3]
 
-    def _compute(self, features: np.ndarray, shape: tuple[int, ...], heads: np.ndarray) -> np.ndarray:
+    def _unpacked(self, packed: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         cell = self.head.cell
-        packed = self.head.weights[heads].reshape(len(heads) * math.prod(cell), -1) @ features.swapaxes(1, 2)
-        packed += self.head.biases[heads].reshape(-1, 1)
-        packed = packed.reshape(shape[0], len(heads), *cell, *shape[1:]).transpose(4, 1, 0, 2, 5, 3, 6)
+        packed = packed.reshape(shape[0], -1, *cell, *shape[1:]).transpose(4, 1, 0, 2, 5, 3, 6)
         logits = np.empty((*packed.shape[1:], cell[2]), np.float32)
         for place, values in enumerate(packed):  # One copy would have an inner loop as short as a cell.
             logits[..., place] = values
-        logits = logits.reshape(len(heads), *(cells * size for cells, size in zip(shape, cell)))
+        logits = logits.reshape(-1, *(cells * size for cells, size in zip(shape, cell)))
         return logits[:, *(slice(v.start % size, v.start % size + len(v)) for v, size in zip(self.voxels, cell))]
+
+
+def with_background(ahead: np.ndarray, regions: bool) -> np.ndarray | None:
+    """The indices of the heads that are `ahead` of the background, and its own if it has a head. None if none is."""
+    if not ahead.any():
+        return None
+    ahead[0] |= not regions
+    return np.flatnonzero(ahead)
 
 
 Logits = np.ndarray | CellLogits

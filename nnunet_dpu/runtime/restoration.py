@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from nnunet_dpu.runtime.logits import CellLogits, Logits
+from nnunet_dpu.runtime.logits import CellLogits, Logits, with_background
 from nnunet_dpu.runtime.preparation import Box, bounding_box
 from nnunet_dpu.runtime.resampling import Resize, shifted
 from nnunet_dpu.runtime.spec import ModelSpec
@@ -71,15 +71,13 @@ def _within(logits: Logits, outer: Box, inner: Box, back: Resize) -> Logits:
 
 def _contest(logits: Logits, block: Box, back: Resize, regions: bool) -> tuple[np.ndarray, np.ndarray, Box] | None:
     """The heads that may win in a block, their logits, and the part of it that may not be background."""
-    if (
-        rivals := logits.rivals(regions) if isinstance(logits, CellLogits) else (np.arange(len(logits)), logits)
-    ) is None:
+    rivals = logits.rivals(regions) if isinstance(logits, CellLogits) else (np.arange(len(logits)), logits)
+    if rivals is None:
         return None
     heads, values = rivals
     ahead = values > (0 if regions else values[0])
-    if not (kept := ahead.any((1, 2, 3))).any():
+    if (kept := with_background(ahead.any((1, 2, 3)), regions)) is None:
         return None
-    kept[0] |= not regions
     touched = [
         axis.outputs(shifted(part, -axis.sources(whole).start))
         for axis, part, whole in zip(back.axes, bounding_box(ahead.any(0)), block)

@@ -16,7 +16,7 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.cases import only_case
 from nnunet_dpu.runtime.channels import as_model_takes, read_channels
 from nnunet_dpu.runtime.engine import Engine, graph_for, metadata, usable_cores
-from nnunet_dpu.runtime.findings import Finding, geometry_findings, intensity_findings, mask_findings
+from nnunet_dpu.runtime.findings import Finding, geometry, geometry_findings, intensity_findings, mask_findings
 from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
 from nnunet_dpu.runtime.grid import check_size
 from nnunet_dpu.runtime.inference import Observer, infer
@@ -29,7 +29,7 @@ from nnunet_dpu.runtime.stopwatch import Stopwatch
 if TYPE_CHECKING:
     import SimpleITK
 
-LARGE_SCAN, LARGE_PATCH = 2**24, 2**19
+LARGE_SCAN, LARGE_PATCH, LARGE_WINDOW = 2**24, 2**19, 2**22
 """Voxels from which scans take turns at the network, each with all threads, so that memory does not grow with the
 cores. Meanwhile one more is read or finished."""
 logger = logging.getLogger(__name__)
@@ -164,6 +164,7 @@ class Segmenter:
         spec, grid, watch = self.spec, scans[0].grid, watch or Stopwatch()
         findings = geometry_findings(grid, spec)
         large = math.prod(grid.shape) * scans[0].frames > LARGE_SCAN or math.prod(spec.patch) > LARGE_PATCH
+        large |= bool(np.nanprod(geometry(grid, spec)[1, -len(spec.patch) :] / spec.spacing) > LARGE_WINDOW)
         engine, threads = (self._parallel, self.threads) if alone or large else (self._single, 1)
         with self._two_large if large else contextlib.nullcontext():
             with watch("read"):

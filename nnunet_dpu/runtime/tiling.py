@@ -19,8 +19,12 @@ from nnunet_dpu.runtime.spec import ModelSpec
 
 WINDOW_VALUES = 2**26
 """A window grows beyond the patch only while its logits and features stay below this many numbers."""
-OVERLAP, WIDE_OVERLAP = 1 / 4, 1 / 2
-"""Of the patch: how far a student's windows overlap if they hold logits, and if only features, which leaves room."""
+WINDOW_FEATURES = 5 * 10**7
+"""The same for the features of a network that leaves its logits for later. It holds six times as many at once."""
+OVERLAP = 1 / 4
+"""Of the patch: the least by which a student's windows overlap."""
+WIDE_OVERLAP = 8
+"""Strides: about as far as Fast sees. Windows of features overlap by this, or by a third of their side."""
 PENDING_BYTES = 2**29
 """Unfinished sums beyond this wait in temporary files."""
 
@@ -67,9 +71,13 @@ def window_starts(
         steps = [1, *stride][-3:]
         pads = [pad % step for pad, step in zip(pads, steps)]
         cells = [math.ceil((length + pad) / step) for length, pad, step in zip(shape, pads, steps)]
-        room = WINDOW_VALUES // (heads + 32 if density is None else 4 * density) // math.prod(steps)
+        room = (WINDOW_FEATURES / density if density else WINDOW_VALUES / (heads + 32)) / math.prod(steps)
         least = [size // step for size, step in zip(patch, steps)]
-        counts, sizes = _fewest(cells, least, room, OVERLAP if density is None else WIDE_OVERLAP, flat)
+        overlaps = [min(math.ceil(size * OVERLAP), size - 1) for size in least]
+        if density:
+            wide = min(WIDE_OVERLAP, int(room ** (1 / 3) / 3))
+            overlaps, least = [max(each, wide) for each in overlaps], [max(each, wide + 1) for each in least]
+        counts, sizes = _fewest(cells, least, room, overlaps, flat)
         travels = [length - size for length, size in zip(cells, sizes)]
     starts = [
         [round(travel / max(count - 1, 1) * index) * step - pad for index in range(count)]
@@ -79,14 +87,14 @@ def window_starts(
 
 
 def _fewest(
-    cells: Sequence[int], least: Sequence[int], room: float, overlap: float, flat: bool
+    cells: Sequence[int], least: Sequence[int], room: float, overlaps: Sequence[int], flat: bool
 ) -> tuple[list[int], list[int]]:
     """How many windows along each axis, and the smallest size at which they overlap enough. All in strides."""
     counts, sizes = ([cells[0], 1, 1], [1, *cells[1:]]) if flat else ([1, 1, 1], list(cells))
     while math.prod(sizes) > room and any(map(int.__gt__, sizes, least)):
         axis = max(range(3), key=lambda axis: sizes[axis] / least[axis])
         counts[axis] += 1
-        twice = (counts[axis] - 1) * min(math.ceil(overlap * least[axis]), least[axis] - 1)
+        twice = (counts[axis] - 1) * overlaps[axis]
         sizes[axis] = max(math.ceil((cells[axis] + twice) / counts[axis]), least[axis])
     return counts, sizes
 

@@ -62,11 +62,15 @@ class Volume:
 
     def _load(self) -> np.ndarray:
         sources = self.sources.reshape(-1, 2)
-        voxels = np.empty((len(sources), *self.size), np.float32)
+        voxels = np.empty((len(sources), *self.size), np.int16)  # Half the memory of floats, and most scans fit.
         order = np.argsort(sources[:, 0], kind="stable")  # Each file is read once.
         for place, values in zip(order, read_pixels((self.files[file], frame) for file, frame in sources[order])):
-            voxels[place] = values
-        if np.isnan(voxels.min()):
+            with np.errstate(invalid="ignore"):
+                voxels[place] = values
+            if voxels.dtype == np.int16 and not np.array_equal(voxels[place], values):
+                voxels = voxels.astype(np.float32)
+                voxels[place] = values
+        if voxels.dtype == np.float32 and np.isnan(voxels.min()):
             np.copyto(voxels, _background(voxels), where=np.isnan(voxels))
         return voxels.reshape(len(self.sources), 1, -1, *self.size)
 
