@@ -11,7 +11,7 @@ def filled(mask: np.ndarray) -> np.ndarray:
     free = np.pad(~mask, 1, constant_values=True)
     outside = np.pad(np.zeros_like(mask), 1, constant_values=True)
     before = 0
-    while before < (before := np.count_nonzero(outside)):
+    while before < (before := int(np.count_nonzero(outside))):
         for _ in range(3):
             line = free.ravel()
             starts = np.concatenate([[0], np.flatnonzero(line[1:] != line[:-1]) + 1])

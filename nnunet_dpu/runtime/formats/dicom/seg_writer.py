@@ -28,7 +28,8 @@ _ONE_AT_A_TIME = threading.Lock()
 _MAKER = "nnunet-dpu"
 _TISSUE = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")
 _AI = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
-_BLANKS = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID")
+_PATIENT = ("PatientID", "PatientName", "PatientBirthDate", "PatientSex")
+_STUDY = ("AccessionNumber", "StudyID", "StudyDate", "StudyTime")
 _UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID")
 
 
@@ -104,22 +105,22 @@ class SegWriter:
         return segmentation
 
     def _segments(self, mask: np.ndarray, slices: list[int]) -> np.ndarray:
-        """Segment numbers (z, y, x) or, for regions, which may overlap, a mask for each (z, y, x, segment)."""
-        regions = any(len(one.members) > 1 for one in self._structures)
+        """Segment numbers (z, y, x) or, if regions overlap, a mask for each (z, y, x, segment)."""
         table = np.zeros((np.iinfo(mask.dtype).max + 1, len(self._structures)), bool)
         for index, one in enumerate(self._structures):
             table[list(one.members), index] = True
         frames = sum(table[np.bincount(mask[z].ravel(), minlength=len(table)) > 0].any(0).sum() for z in slices)
         if int(frames) * mask[0].size / 8 > MAX_BYTES:
             raise DPUError(f"Its segments fill {frames} slices, over the 4 GB of a DICOM file. Choose another format.")
-        values = table if regions else (table @ np.arange(1, table.shape[1] + 1)).astype(mask.dtype)
+        values = table if table.sum(1).max() > 1 else (table @ np.arange(1, table.shape[1] + 1)).astype(mask.dtype)
         return np.stack([values.take(mask[z], 0) for z in slices])
 
     def _stand_in(self, index: int) -> Dataset:
         """A slice, where the scan's regular grid has it. Its UID ends in its index."""
         affine, image = self._volume.affine, Dataset()
         step = float(np.linalg.norm(affine[:3, 2]))
-        image.update(dict.fromkeys([*_BLANKS, "StudyDate", "StudyTime"]))
+        for key in (*_PATIENT, *_STUDY):
+            setattr(image, key, None)
         image.SOPClassUID, image.SOPInstanceUID, image.Modality = uid.CTImageStorage, f"1.{index}", "OT"
         image.StudyInstanceUID = image.SeriesInstanceUID = "1.0"
         image.FrameOfReferenceUID = self._space
