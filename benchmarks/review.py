@@ -8,6 +8,7 @@ import csv
 import resource
 import shutil
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,13 @@ from nnunet_dpu.files import read_json
 WRONG, REVIEWED, SPOILED = 0.7, 0.2, 0.2
 """The true Dice below which a mask is wrong, the share of a cohort that is reviewed, and the share that is spoiled."""
 MODELS = {ACDC: "stock_10m_0", HEAD_NECK: "head_neck_8m", HIPPOCAMPUS: "hippocampus_10m"}
+COMMAND = """
+import sys
+from nnunet_dpu.cli.main import main
+code = main(sys.argv[2:])
+open(sys.argv[1], "w").write(open("/proc/self/status").read())
+sys.exit(code)
+"""
 
 
 def model_for(work: Path, dataset: Path) -> Path:
@@ -32,11 +40,14 @@ def model_for(work: Path, dataset: Path) -> Path:
 
 
 def predict(model: Path, scans: Path, masks: Path, *options: str) -> dict[str, Any]:
-    """Into a new folder."""
+    """Into a new folder. The command reports its own peak memory, since `process` would count this one's too."""
     shutil.rmtree(masks, ignore_errors=True)
+    status = masks.with_name("status")
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    run = process("nnunet-dpu", "predict", "-m", model, "-i", scans, "-o", masks, *options)
-    return run | {"cpu_seconds": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before}
+    run = process(sys.executable, "-c", COMMAND, status, "predict", "-m", model, "-i", scans, "-o", masks, *options)
+    spent = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    peak = int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return run | {"cpu_seconds": spent, "peak_mb": round(peak * 1024 / 1e6)}
 
 
 def rows(path: Path) -> list[dict[str, str]]:
