@@ -1,6 +1,6 @@
 """A 512×512×300 CT with 118 classes, and head-and-neck CT, each beside its comparison.
 
-It needs `NNUNET_DPU_DATA`, the `benchmarks` extra, `training.py`'s `head_neck_8m`, and a checkout of release 0.3.0 in
+It needs `NNUNET_DPU_DATA`, the `benchmarks` extra, `training.py`'s `head_neck_teacher`, and a checkout of release 0.3.0 in
 `NNUNET_DPU_BASELINE`. Students are fitted and exported once: delete their `*.onnx` after a change to export. With
 `NNUNET_DPU_REUSE=1`, the slow comparisons are taken from the last run, and marked so.
 """
@@ -158,7 +158,7 @@ def openvino(work: Path) -> Result:
 
 
 def head_neck_model(work: Path, precision: str) -> Path:
-    return exported(work, f"head_neck_{precision}", trained(work, "head_neck_8m"), "--precision", precision)
+    return exported(work, f"head_neck_{precision}", trained(work, "head_neck_teacher"), "--precision", precision)
 
 
 def head_neck(work: Path) -> Result:

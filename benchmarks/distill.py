@@ -86,9 +86,9 @@ def ten_scans(work: Path) -> dict[str, Any]:
 
 
 def head_neck(work: Path) -> dict[str, Any]:
-    """Under the eight-minute student, whose weights are not passed on: a downloaded teacher has none to pass."""
+    """Under a student that had the labels, whose weights are not passed on: a downloaded teacher has none to pass."""
     options = "--images", HEAD_NECK / "imagesTr", "--budget", "15m"
-    return scored(work, *options, test=HEAD_NECK, teacher=trained(work, "head_neck_8m"), inherit=False)
+    return scored(work, *options, test=HEAD_NECK, teacher=trained(work, "head_neck_teacher"), inherit=False)
 
 
 RUNS = {

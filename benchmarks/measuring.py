@@ -76,9 +76,8 @@ def record(benchmark: str, name: str, result: dict[str, Any]) -> None:
     versions = {package: version(package) for package in ("nnunetv2", "torch", "onnxruntime")}
     path = RESULTS / f"{benchmark}.json"
     known = json.loads(path.read_bytes()) if path.exists() else {}
-    path.write_text(
-        json.dumps(known | {name: result | {"hardware": processor(), "versions": versions}}, indent=2) + "\n"
-    )
+    machine = {"hardware": processor(), "avx512": "avx512f" in Path("/proc/cpuinfo").read_text(), "versions": versions}
+    path.write_text(json.dumps(known | {name: result | machine}, indent=2) + "\n")
     print(name, json.dumps(result), flush=True)
 
 

@@ -25,7 +25,7 @@ from nnunet_dpu.files import read_json
 
 WRONG, REVIEWED, SPOILED = 0.7, 0.2, 0.2
 """The true Dice below which a mask is wrong, the share of a cohort that is reviewed, and the share that is spoiled."""
-MODELS = {ACDC: "stock_10m_0", HEAD_NECK: "head_neck_8m", HIPPOCAMPUS: "hippocampus_10m"}
+MODELS = {ACDC: "stock_10m_0", HEAD_NECK: "head_neck_teacher", HIPPOCAMPUS: "hippocampus_10m"}
 COMMAND = """
 import sys
 from nnunet_dpu.cli.main import main

@@ -72,7 +72,7 @@ def teacher_engines(work: Path) -> dict[str, Any]:
 RUNS = {
     "teacher_engines": teacher_engines,
     "acdc_step": partial(steps, dataset=ACDC, configuration="2d", teacher=TEACHER),
-    "head_neck_step": partial(steps, dataset=HEAD_NECK, configuration="3d_fullres", teacher="head_neck_8m"),
+    "head_neck_step": partial(steps, dataset=HEAD_NECK, configuration="3d_fullres", teacher="head_neck_teacher"),
 }
 
 if __name__ == "__main__":

@@ -75,6 +75,7 @@ RUNS = {
         for name, divisor in {"half": 2, "quarter": 4}.items()
     },
     "head_neck_8m": run(HEAD_NECK, {"minutes": 8}, test=True),
+    "head_neck_teacher": run(HEAD_NECK, {"epochs": 12, "iterations_per_epoch": 250}, test=True),
     "hippocampus_10m": run(HIPPOCAMPUS, {"minutes": 10}, test=True),
     "hippocampus_teacher": run(
         HIPPOCAMPUS, {"minutes": 15, "crop_share": 0, "batch_size": 2}, trainer=unet_trainer(1), test=True
