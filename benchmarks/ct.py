@@ -1,8 +1,8 @@
 """A 512×512×300 CT with 118 classes, and head-and-neck CT, each beside its comparison.
 
-It needs `NNUNET_DPU_DATA`, the `benchmarks` extra, `training.py`'s `head_neck_teacher`, and a checkout of release 0.3.0 in
-`NNUNET_DPU_BASELINE`. Students are fitted and exported once: delete their `*.onnx` after a change to export. With
-`NNUNET_DPU_REUSE=1`, the slow comparisons are taken from the last run, and marked so.
+It needs `NNUNET_DPU_DATA`, the `benchmarks` extra, `training.py`'s `head_neck_teacher`, and a checkout of release
+0.3.0 in `NNUNET_DPU_BASELINE`. Students are fitted and exported once: delete their `*.onnx` after a change to export.
+With `NNUNET_DPU_REUSE=1`, the slow comparisons are taken from the last run, and marked so.
 """
 
 import json

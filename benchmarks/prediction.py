@@ -1,7 +1,6 @@
 """Files in to masks out, beside stock `nnUNetv2_predict`. See docs/benchmarks.md for what must be in place."""
 
 import shutil
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -112,13 +111,7 @@ def hippocampus(work: Path) -> dict[str, Any]:
     return with_dice(runs, work, HIPPOCAMPUS)
 
 
-def ct(work: Path) -> dict[str, Any]:
-    """512×512×300 and 100 classes. Untrained weights leave no background to skip, so this is the worst case."""
-    process(sys.executable, Path(__file__).with_name("untrained.py"), work)
-    return ours(work / "ct.onnx", work / "ct.nii.gz", work / "masks", repeats=1)
-
-
 if __name__ == "__main__":
     # `api` is last because a child's peak memory counts this process's, which it raises.
-    benchmarks = (many, cold, hippocampus, ct, acdc, rivals, teacher, api)
+    benchmarks = (many, cold, hippocampus, acdc, rivals, teacher, api)
     run_chosen("prediction", {function.__name__: function for function in benchmarks}, __doc__)

@@ -194,7 +194,7 @@ if __name__ == "__main__":
             work, work.with_name("export") / "model.onnx", work.parent / "torsos/scans", 3
         ),
         "volumes": volumes,
-        "acdc_validation": partial(ranking, dataset=ACDC, copies=5, test=False),
+        "acdc_validation": partial(ranking, dataset=ACDC, copies=6, test=False),
         "head_neck_validation": partial(ranking, dataset=HEAD_NECK, copies=2, test=False),
         "acdc": partial(ranking, dataset=ACDC, copies=6, test=True),
         "acdc_example": partial(ranking, dataset=ACDC, copies=6, test=True, model=STUDENT),

@@ -97,5 +97,12 @@ def lost_slices(sample: Sample, severity: float, rng: np.random.Generator) -> Sa
     return replace(sample, image=image)
 
 
-TUNING = (noise, blur, ghosting, shading, wrong_spacing)
-HELD_OUT = (motion, stripes, void, saturation, rotation, lost_slices)
+def fold_over(sample: Sample, severity: float, rng: np.random.Generator) -> Sample:
+    """A copy from up to half a field away lies over the image, up to as bright, as when parallel imaging fails."""
+    axis = rng.integers(2)
+    copy = np.roll(sample.image, round(sample.image.shape[axis] * rng.uniform(0.1, 0.5)), axis)
+    return replace(sample, image=(sample.image + severity * copy) / (1 + severity))
+
+
+TUNING = (noise, blur, ghosting, shading, wrong_spacing, lost_slices)
+HELD_OUT = (motion, stripes, void, saturation, rotation, fold_over)

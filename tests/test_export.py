@@ -16,7 +16,6 @@ from nnunet_dpu.evaluation.metrics import Score
 from nnunet_dpu.export import held_out
 from nnunet_dpu.export.graph import Ensemble, affordable_patch, check_against_torch, cost
 from nnunet_dpu.runtime import Segmenter
-from nnunet_dpu.runtime.engine import graph_for, metadata
 from nnunet_dpu.trained.description import describe
 from nnunet_dpu.trained.location import locate
 from nnunet_dpu.trained.model import TrainedModel
@@ -129,13 +128,8 @@ def test_int8_is_chosen_only_when_shown_safe(workspace, tmp_path, monkeypatch):
         monkeypatch.setattr(held_out, f"INT8_{limit}", 100)
     assert about(space.teacher())["precision"] == "fp32"
     assert about()["precision"] == "int8"
-    content = model.read_bytes()
-    graphs = [onnx.load_from_string(graph_for(device, content, metadata(content))) for device in ("cpu", "cuda")]
-    weights, on_gpu = (
-        [onnx.numpy_helper.to_array(t) for t in each.graph.initializer if t.data_type == onnx.TensorProto.INT8]
-        for each in graphs
-    )
-    assert not on_gpu
+    constants = onnx.load(model).graph.initializer
+    weights = [onnx.numpy_helper.to_array(each) for each in constants if each.data_type == onnx.TensorProto.INT8]
     assert 2 * 255 * max(np.abs(w.astype(int)).max() for w in weights) < 2**15  # No saturation without VNNI.
     monkeypatch.setattr(held_out, "INT8_CASE", -100)
     assert "the limit is" in about()["precision_reason"]

@@ -96,6 +96,17 @@ def test_noise_is_named_unless_training_had_it(tmp_path):
     assert not intensity_findings(noise, spec)
 
 
+def test_blank_slices_are_named_only_between_others(model, caplog):
+    segmenter, scan = Segmenter(model), np.pad(heart()[0].T, [(2, 2), (60, 60), (60, 60)])
+    scan[4] = 0
+    scan[4, 71, 71] = 500  # Between the sampled voxels.
+    segmenter.segment_array(scan, (8, 1.5, 1.5))
+    assert "gap" not in caplog.text
+    scan[3:5] = 7
+    segmenter.segment_array(scan, (8, 1.5, 1.5))
+    assert "a gap: 2 blank slices, from slice 4" in caplog.text
+
+
 def test_a_slightly_wrong_order_is_named():
     fingerprint = {"spacings": [[2.5, 3.9, 3.9]] * 20, "shapes_after_crop": [[128] * 3] * 20}
     spec = toy_spec(make_setup(dimensions=3, plans={"original_median_spacing_after_transp": [2.5, 3.9, 3.9]}))

@@ -174,7 +174,9 @@ def test_slicing_keeps_what_int8_computes(student, tmp_path):
         bodies.append(quantize(body, images.numpy(), tmp_path))
         return bodies[-1]
 
-    (found,) = on_cpu(with_cpu_graph(plain, spec, quantizer), spec)(images[0].numpy())
+    both = with_cpu_graph(plain, spec, quantizer)
+    assert both.graph == plain.graph  # What a GPU runs.
+    (found,) = on_cpu(both, spec)(images[0].numpy())
     features = onnxruntime.InferenceSession(bodies[0].SerializeToString()).run(None, {"image": images[0].numpy()})[0]
     assert np.abs(found.features - np.moveaxis(features[0], 0, -1)).mean() < 0.002 * features.max()
     assert 0 < np.abs(np.asarray(found) - network(images[0])[0].numpy()).mean() < 0.1 * network(images[0]).std()

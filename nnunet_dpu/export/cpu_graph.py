@@ -1,4 +1,4 @@
-"""A student's second graph, which only our CPU engine runs: in INT8, or sliced and without its head, or both."""
+"""A 3D student's second graph, which only our CPU engine runs: sliced, and without its head."""
 
 import base64
 from collections.abc import Callable, Iterable
@@ -16,20 +16,14 @@ Quantizer = Callable[[onnx.ModelProto], onnx.ModelProto]
 
 
 def with_cpu_graph(plain: onnx.ModelProto, spec: ModelSpec, quantize: Quantizer | None = None) -> onnx.ModelProto:
-    """What to pack. A student's own graph stays `plain`, for GPUs and other tools. Other models have only one."""
-    if spec.stride is None:
+    """What to pack. A 3D student's own graph stays `plain`, for GPUs and other tools. Other models have only one."""
+    if spec.stride is None or len(spec.patch) == 2 or not (parts := _split(plain, len(spec.head_labels))):
         return quantize(plain) if quantize else plain
-    if len(spec.patch) == 3 and (parts := _split(plain, len(spec.head_labels))):
-        body, head = parts
-        fast = sliced(quantize(body) if quantize else body)
-        for name, values in head.items():
-            fast.graph.node.append(helper.make_node("Constant", [], [name], value=numpy_helper.from_array(values)))
-            fast.graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, values.shape))
-    elif quantize:
-        fast = quantize(plain)
-        fast.graph.ClearField("value_info")
-    else:
-        return plain
+    body, head = parts
+    fast = sliced(quantize(body) if quantize else body)
+    for name, values in head.items():
+        fast.graph.node.append(helper.make_node("Constant", [], [name], value=numpy_helper.from_array(values)))
+        fast.graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, values.shape))
     both = deepcopy(plain)
     helper.set_model_props(both, {CPU_GRAPH_KEY: base64.b64encode(stripped(fast).SerializeToString()).decode()})
     return both

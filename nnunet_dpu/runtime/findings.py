@@ -33,10 +33,10 @@ class Finding(NamedTuple):
     """One way in which a case is unlike training.
 
     Attributes:
-        factor: How many times beyond the training range it lies; infinite for noise and for an empty mask.
+        factor: How many times beyond the training range it lies; infinite for noise, a gap and an empty mask.
     """
 
-    kind: Literal["spacing", "extent", "intensity", "noise", "empty"]
+    kind: Literal["spacing", "extent", "intensity", "noise", "gap", "empty"]
     factor: float
     message: str
 
@@ -169,6 +169,18 @@ def intensity_findings(voxels: np.ndarray, spec: ModelSpec) -> list[Finding]:
                 )
                 findings.append(Finding("intensity", whole / shared if shared > 0 else math.inf, message))
     return findings
+
+
+def gap_findings(voxels: np.ndarray) -> list[Finding]:
+    """For a frame (channel, z, y, x): whether slices are blank between others that are not."""
+    step = max(math.isqrt(voxels[0, 0].size // SAMPLED_VOXELS), 1)
+    blank = (voxels[..., ::step, ::step] == voxels[..., :1, :1]).all((0, 2, 3))
+    shown = np.flatnonzero(~blank)
+    inside = (shown[0] + np.flatnonzero(blank[shown[0] : shown[-1]])) if len(shown) else shown
+    if not (lost := [int(index) for index in inside if (voxels[:, index] == voxels[:, index, :1, :1]).all()]):
+        return []
+    message = f"It has a gap: {len(lost)} blank slice{'s' * (len(lost) > 1)}, from slice {lost[0] + 1}. Is it whole?"
+    return [Finding("gap", math.inf, message)]
 
 
 def mask_findings(mask: np.ndarray, grid: Grid, spec: ModelSpec) -> list[Finding]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.grid import Grid, Turn, check_size, closest_turn, direction_of
+from nnunet_dpu.runtime.holes import filled
 from nnunet_dpu.runtime.resampling import Resize
 from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.runtime.strays import without_strays
@@ -55,7 +56,7 @@ def prepare(
     voxels = without_strays(turn(voxels), ranges, spec, name)
     crop = _nonzero_box(voxels)
     voxels, spacing = voxels[:, *crop], turned_spacing(grid, turn, spec)
-    mask = _filled(voxels.any(0)) if any(channel["use_mask"] for channel in spec.channels) else None
+    mask = filled(voxels.any(0)) if any(channel["use_mask"] for channel in spec.channels) else None
     shape = voxels.shape[1:]
     target = [spacing[0], *spec.spacing][-3:]
     if len(spec.patch) == 3:  # A lone slice stays one, whatever thickness its header claims.
@@ -140,12 +141,6 @@ def _finite(voxels: np.ndarray, name: object) -> np.ndarray:
         return voxels
     logger.warning("%s: %d NaN or infinite voxels were taken as background.", name, finite.size - finite.sum())
     return np.where(finite, voxels, voxels.min((1, 2, 3), keepdims=True, where=finite, initial=0))
-
-
-def _filled(mask: np.ndarray) -> np.ndarray:
-    import SimpleITK  # Slow to import, and few models normalise within a mask.
-
-    return SimpleITK.GetArrayFromImage(SimpleITK.BinaryFillhole(SimpleITK.GetImageFromArray(mask.astype(np.uint8)))) > 0
 
 
 def _channel(

@@ -16,7 +16,14 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime.cases import only_case
 from nnunet_dpu.runtime.channels import as_model_takes, read_channels
 from nnunet_dpu.runtime.engine import Engine, graph_for, metadata, usable_cores
-from nnunet_dpu.runtime.findings import Finding, geometry, geometry_findings, intensity_findings, mask_findings
+from nnunet_dpu.runtime.findings import (
+    Finding,
+    gap_findings,
+    geometry,
+    geometry_findings,
+    intensity_findings,
+    mask_findings,
+)
 from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
 from nnunet_dpu.runtime.grid import check_size
 from nnunet_dpu.runtime.inference import Observer, infer
@@ -169,7 +176,7 @@ class Segmenter:
         with self._two_large if large else contextlib.nullcontext():
             with watch("read"):
                 frames = list(read_channels(scans, spec))
-            findings += intensity_findings(frames[0], spec)
+            findings += intensity_findings(frames[0], spec) + gap_findings(frames[0])
             mask = np.zeros((len(frames), *grid.shape), np.uint8 if max(spec.head_labels) < 255 else np.uint16)
             chances = None
             if probabilities:

@@ -13,7 +13,7 @@ from nnunet_dpu.errors import DPUError
 FORMAT_VERSION = 2
 METADATA_KEY = "nnunet_dpu"
 CPU_GRAPH_KEY = "nnunet_dpu_cpu"
-"""The metadata entry of a student's graph for the CPU, if it has one: another ONNX model, in base 64."""
+"""The metadata entry of a 3D student's graph for the CPU: another ONNX model, in base 64."""
 UNSEALED = "nnunet-dpu model, crc32 00000000"
 """The ONNX `doc_string`, which comes before the weights in the file. `seal` fills in the checksum."""
 

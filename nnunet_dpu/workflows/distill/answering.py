@@ -12,7 +12,6 @@ from nnunet_dpu.evaluation.measurement import Measurement
 from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.batch import mask_path
 from nnunet_dpu.runtime.cases import Case
-from nnunet_dpu.runtime.channels import as_model_takes
 from nnunet_dpu.workflows.distill.folder import Progress
 from nnunet_dpu.workflows.distill.job import Inputs
 from nnunet_dpu.workflows.distill.preprocessing import PreprocessedCases, prepared_frames
@@ -58,7 +57,7 @@ class Answering:
         for index, case in enumerate(cases):
             self._progress(f"Writing the teacher's mask {index + 1} of {len(cases)}")
             scan, names = (
-                as_model_takes(case.open(), self._spec)[0],
+                case.open(self._spec)[0],
                 {number: name for name, number in self.frames(case).items()},
             )
             mask = np.zeros((scan.frames, *scan.grid.shape), np.min_scalar_type(max(self._spec.head_labels)))

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from nnunet_dpu.architectures.dpunet import DPUNet
-from nnunet_dpu.runtime.channels import as_model_takes
 from nnunet_dpu.runtime.engine import usable_cores
 from nnunet_dpu.runtime.findings import geometry
 from nnunet_dpu.trainers import ranks
@@ -26,7 +25,7 @@ def measure_budget(inputs: Inputs, answering: Answering, seconds: float, started
     windows, voxels = [], []
     for case in [*split.validation[: SIZED_CASES // 2], *split.training][:SIZED_CASES]:
         with case.named_errors():
-            scan = as_model_takes(case.open(), spec)[0]
+            scan = case.open(spec)[0]
             spacing, extent = geometry(scan.grid, spec)
         shape = (
             np.nan_to_num(extent / [spacing[0], *spec.spacing][-3:], nan=1).round().clip(1, 2048).astype(int).tolist()

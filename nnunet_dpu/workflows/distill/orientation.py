@@ -10,7 +10,6 @@ from nnunet_dpu.distillation.examiner import Examiner
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.losses.answers import unpack
 from nnunet_dpu.runtime.cases import Case
-from nnunet_dpu.runtime.channels import as_model_takes
 from nnunet_dpu.runtime.preparation import model_turn
 from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.workflows.distill.folder import logger
@@ -64,7 +63,7 @@ def doubt(examiner: Examiner, spec: ModelSpec, case: Case) -> float:
 def _distinct(spec: ModelSpec, case: Case) -> list[str]:
     """The usual orientations that would show the teacher something else. It cannot tell flips that it trained with."""
     with case.named_errors():
-        grid = as_model_takes(case.open(), spec)[0].grid
+        grid = case.open(spec)[0].grid
     blind = [0] * (len(spec.patch) == 2) + [axis + 3 - len(spec.patch) for axis in spec.mirror_axes]
     views: dict[object, str] = {}
     for code in (str(spec.orientation), *USUAL):

@@ -17,7 +17,7 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.labels import read_labels
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime.cases import Case
-from nnunet_dpu.runtime.channels import as_model_takes, read_channels
+from nnunet_dpu.runtime.channels import read_channels
 from nnunet_dpu.runtime.engine import usable_cores
 from nnunet_dpu.runtime.findings import geometry_findings
 from nnunet_dpu.runtime.preparation import Prepared, prepare
@@ -33,7 +33,7 @@ MAX_THREADS = 4
 def prepared_frames(case: Case, spec: ModelSpec) -> Iterator[tuple[int, Prepared]]:
     """Each frame that shows something, by its number, as the network takes it."""
     with case.named_errors():
-        scans = as_model_takes(case.open(), spec)
+        scans = case.open(spec)
         for number, voxels in enumerate(read_channels(scans, spec)):
             if (prepared := prepare(voxels, scans[0].grid, spec, case.name)) is not None:
                 yield number, prepared
@@ -59,7 +59,7 @@ class PreprocessedCases:
             return frames
         self._mark(case).unlink(missing_ok=True)
         with case.named_errors():
-            scan = as_model_takes(case.open(), self._spec)[0]
+            scan = case.open(self._spec)[0]
             for finding in geometry_findings(scan.grid, self._spec):
                 logger.warning("%s: %s", case.name, finding.message)
             references = None if labels is None else self._checked(read_labels(labels, scan.grid)[0], scan.frames)
