@@ -1,4 +1,4 @@
-"""Pixel values, through highdicom. Also a plugin for pydicom, whose own decoder of lossless JPEG is under the GPL."""
+"""Pixel values. Also a plugin for pydicom, whose own decoder of lossless JPEG is under the GPL."""
 
 from collections.abc import Iterable, Iterator
 from importlib import import_module
@@ -71,7 +71,21 @@ def _decoded(sources: Iterable[tuple[Path, int]]) -> Iterator[_Frame]:
 
 
 def _values(stored: np.ndarray, meaning: dict[str, Any]) -> np.ndarray:
-    """Apply rescaling, look-up tables and inversion.
+    """Apply rescaling, look-up tables, inversion and padding."""
+    if meaning["PhotometricInterpretation"] == "MONOCHROME2" and "ModalityLUTSequence" not in meaning:
+        values = stored.astype(np.float32)  # By hand, since highdicom would double the time that a CT takes to read.
+        values *= np.float32(meaning.get("RescaleSlope", 1))
+        values += np.float32(meaning.get("RescaleIntercept", 0))
+    else:
+        values = _by_highdicom(stored, meaning)
+    if limits := [meaning[key] for key in _PADDING if key in meaning]:
+        padding = np.array(limits).astype(stored.dtype)  # Files give it with or without a sign.
+        values[(padding.min() <= stored) & (stored <= padding.max())] = np.nan
+    return values
+
+
+def _by_highdicom(stored: np.ndarray, meaning: dict[str, Any]) -> np.ndarray:
+    """For look-up tables and inversion.
 
     highdicom gets decoded frames and no other tags: it refuses a file that is big-endian or lax in tags that pixels
     do not need, and leaves unused bits set.
@@ -83,11 +97,7 @@ def _values(stored: np.ndarray, meaning: dict[str, Any]) -> np.ndarray:
     image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     image.SOPClassUID, image.NumberOfFrames = uid.EnhancedMRImageStorage, len(stored)
     image.PixelData = stored.astype(stored.dtype.newbyteorder("<"), copy=False).tobytes()
-    values = highdicom.Image.from_dataset(image, copy=False).get_frames(dtype=np.float32)
-    if limits := [meaning[key] for key in _PADDING if key in meaning]:
-        padding = np.array(limits).astype(stored.dtype)  # Files give it with or without a sign.
-        values[(padding.min() <= stored) & (stored <= padding.max())] = np.nan
-    return values
+    return highdicom.Image.from_dataset(image, copy=False).get_frames(dtype=np.float32)
 
 
 def is_available(syntax: str) -> bool:
