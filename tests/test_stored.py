@@ -11,11 +11,13 @@ from toys import CPU, stock_predictor
 
 from nnunet_dpu.files import read_json
 from nnunet_dpu.runtime import Segmenter
+from nnunet_dpu.runtime.engine import graph_for, metadata
 from nnunet_dpu.trained.location import locate
 from nnunet_dpu.trained.model import TrainedModel
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast
 
-VERSIONS = sorted(Path(__file__).with_name("stored").glob("v*"))
+STORED = Path(__file__).with_name("stored")
+VERSIONS = sorted(STORED.glob("v*"))
 
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
@@ -26,6 +28,13 @@ def test_models_answer_as_they_did(folder):
     assert (
         Segmenter(folder / "model.onnx").segment_array(stored["scan"], (8, 1.5, 1.5)) == stored["mask"]
     ).mean() > 0.998
+
+
+def test_a_3d_student_answers_from_its_cpu_graph_as_it_did():
+    model, stored = STORED / "3d/model.onnx", np.load(STORED / "3d/answers.npz")
+    content = model.read_bytes()
+    assert graph_for("cpu", content, metadata(content)) != content
+    assert (Segmenter(model).segment_array(stored["scan"], (1.3, 0.8, 1.1)) == stored["mask"]).mean() > 0.998
 
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)

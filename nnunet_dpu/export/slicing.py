@@ -76,7 +76,7 @@ class _Writer:
         for plane in range(1, len(taps)):
             part = self.add("Conv", taps[plane], kernel[:, :, plane], **flat)
             # Told that the shapes agree, ONNX Runtime has the convolution add to the sum as it goes.
-            shape = [f"{output}_z", len(kernel), f"{output}_y", f"{output}_x"]
+            shape: list[str | int] = [f"{output}_z", len(kernel), f"{output}_y", f"{output}_x"]
             self.shapes += [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, shape) for n in (total, part)]
             total = self.add("Add", part, total, output=output if plane == len(taps) - 1 else None)
 

@@ -71,11 +71,11 @@ class CellLogits:
             return self._unpacked(self.head(features, np.arange(len(self))), shape)
         logits = np.empty((len(self), *map(len, self.voxels)), np.float32)
         cells, places = zip(*map(np.divmod, map(np.array, self.voxels), self.head.cell))
-        for place in itertools.product(*map(set, places)):
-            chosen = [np.flatnonzero(each == one) for each, one in zip(places, place)]
+        for z, y, x in itertools.product(*map(set[int], places)):
+            chosen = [np.flatnonzero(each == one) for each, one in zip(places, (z, y, x))]
             features = self.features[np.ix_(*map(np.take, cells, chosen))]
-            values = features @ self.head.weights[:, *place].T + self.head.biases[:, *place]
-            logits[:, *np.ix_(*chosen)] = np.moveaxis(values, -1, 0)
+            values = features @ self.head.weights[:, z, y, x].T + self.head.biases[:, z, y, x]
+            np.moveaxis(logits, 0, -1)[np.ix_(*chosen)] = values
         return logits
 
     def rivals(self, regions: bool) -> tuple[np.ndarray, np.ndarray] | None:
@@ -84,7 +84,8 @@ class CellLogits:
         if (heads := with_background(self.head.ceilings(features, regions) > 0, regions)) is None:
             return None
         packed = self.head(features, heads)
-        if (kept := with_background((packed > (0 if regions else packed[:, :1])).any(2).any(0), regions)) is None:
+        ahead: np.ndarray = np.any(packed > (0 if regions else packed[:, :1]), 2)
+        if (kept := with_background(np.any(ahead, 0), regions)) is None:
             return None
         return heads[kept], self._unpacked(packed.take(kept, 1), shape)
 

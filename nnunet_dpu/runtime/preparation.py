@@ -56,7 +56,7 @@ def prepare(
     voxels = without_strays(turn(voxels), ranges, spec, name)
     crop = _nonzero_box(voxels)
     voxels, spacing = voxels[:, *crop], turned_spacing(grid, turn, spec)
-    mask = filled(voxels.any(0)) if any(channel["use_mask"] for channel in spec.channels) else None
+    mask = filled(np.any(voxels, 0)) if any(channel["use_mask"] for channel in spec.channels) else None
     shape = voxels.shape[1:]
     target = [spacing[0], *spec.spacing][-3:]
     if len(spec.patch) == 3:  # A lone slice stays one, whatever thickness its header claims.

@@ -76,11 +76,11 @@ def _contest(logits: Logits, block: Box, back: Resize, regions: bool) -> tuple[n
         return None
     heads, values = rivals
     ahead = values > (0 if regions else values[0])
-    if (kept := with_background(ahead.any((1, 2, 3)), regions)) is None:
+    if (kept := with_background(np.any(ahead, (1, 2, 3)), regions)) is None:
         return None
     touched = [
         axis.outputs(shifted(part, -axis.sources(whole).start))
-        for axis, part, whole in zip(back.axes, bounding_box(ahead.any(0)), block)
+        for axis, part, whole in zip(back.axes, bounding_box(np.any(ahead, 0)), block)
     ]
     inner = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(block, touched))
     if any(part.start >= part.stop for part in inner):
