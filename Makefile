@@ -7,7 +7,7 @@ demo: $(VENV)/installed
 	$(VENV)/bin/nnunet-dpu demo demo
 
 test: $(VENV)/installed
-	$(VENV)/bin/pytest -q
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n 2 --dist loadfile
 
 test-runtime:
 	$(PYTHON) -m venv --clear work/runtime

@@ -1,6 +1,5 @@
 """The teacher's passes over the cases, for as long as there is time."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 
 from nnunet_dpu.distillation.answers import read_answer, write_answer
 from nnunet_dpu.distillation.examiner import Examiner
+from nnunet_dpu.runtime.inference import mirrorings
 from nnunet_dpu.trained.model import TrainedModel
 
 Question = tuple[Path, Callable[[], np.ndarray]]
@@ -34,9 +34,7 @@ class Passes:
     @property
     def order(self) -> list[tuple[str, tuple[int, ...]]]:
         """Every fold as the scans lie, then under each mirroring."""
-        axes = self.teacher.mirror_axes
-        flips = [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
-        return [(fold, chosen) for chosen in flips for fold in self.teacher.networks]
+        return [(fold, flips) for flips in mirrorings(self.teacher.mirror_axes) for fold in self.teacher.networks]
 
     def examiner(self, number: int = 0) -> Examiner:
         """For one of the passes."""

@@ -76,13 +76,17 @@ def infer(
         del logits  # Frees the window's answer before the next is computed.
 
 
+def mirrorings(axes: Sequence[int]) -> list[tuple[int, ...]]:
+    """Every way to mirror along `axes`, starting with none."""
+    return [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
+
+
 def _mirrored(network: Network, images: np.ndarray, mirror_axes: Sequence[int]) -> Batch:
     """The mean logits over every way to mirror along `mirror_axes`."""
     if not mirror_axes:
         return network(images)
     logits = np.asarray(network(images))
-    for count in range(1, len(mirror_axes) + 1):
-        for axes in itertools.combinations([axis + 2 for axis in mirror_axes], count):
-            logits += np.flip(np.asarray(network(np.flip(images, axes).copy())), axes)
+    for axes in mirrorings([axis + 2 for axis in mirror_axes])[1:]:
+        logits += np.flip(np.asarray(network(np.flip(images, axes).copy())), axes)
     logits /= 2 ** len(mirror_axes)
     return logits
