@@ -1,7 +1,7 @@
 """`predict --volumes` and `--review`: whether the volumes are right, what the ranking finds, and what both cost.
 
 The review score was chosen on the `_validation` runs. The others take the test scans, and other kinds of spoiling.
-The models are those of `training.py`, and for `time_torsos` that of `many_classes.py --only step export`.
+The models are those of `training.py`, and for `time_ct` that of `ct.py`.
 """
 
 import csv
@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ct
 import nibabel
 import numpy as np
 from measuring import ACDC, HEAD_NECK, HIPPOCAMPUS, STUDENT, process, run_chosen, trained
@@ -188,11 +189,9 @@ def memory(work: Path) -> dict[str, Any]:
 if __name__ == "__main__":
     runs = {
         "memory": memory,
-        "time_acdc": lambda work: cost(work, STUDENT, ACDC / "imagesTs", 7),
-        "time_head_neck": lambda work: cost(work, model_for(work, HEAD_NECK), HEAD_NECK / "imagesTs", 3),
-        "time_torsos": lambda work: cost(
-            work, work.with_name("export") / "model.onnx", work.parent / "torsos/scans", 3
-        ),
+        "time_acdc": lambda work: cost(work, STUDENT, ACDC / "imagesTs", 9),
+        "time_head_neck": lambda work: cost(work, model_for(work, HEAD_NECK), HEAD_NECK / "imagesTs", 5),
+        "time_ct": lambda work: cost(work, ct.student(work), ct.scan(work), 5),
         "volumes": volumes,
         "acdc_validation": partial(ranking, dataset=ACDC, copies=6, test=False),
         "head_neck_validation": partial(ranking, dataset=HEAD_NECK, copies=2, test=False),
