@@ -100,6 +100,7 @@ def test_blank_slices_are_named_only_between_others(model, caplog):
     segmenter, scan = Segmenter(model), np.pad(heart()[0].T, [(2, 2), (60, 60), (60, 60)])
     scan[4] = 0
     scan[4, 71, 71] = 500  # Between the sampled voxels.
+    scan[0, 70:74, 70:74] = 500  # A speck, as is left beside a body that was cut out.
     segmenter.segment_array(scan, (8, 1.5, 1.5))
     assert "gap" not in caplog.text
     scan[3:5] = 7

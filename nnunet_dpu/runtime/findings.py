@@ -172,11 +172,11 @@ def intensity_findings(voxels: np.ndarray, spec: ModelSpec) -> list[Finding]:
 
 
 def gap_findings(voxels: np.ndarray) -> list[Finding]:
-    """For a frame (channel, z, y, x): whether slices are blank between others that are not."""
+    """For a frame (channel, z, y, x): whether slices are blank between others that show more than a speck."""
     step = max(math.isqrt(voxels[0, 0].size // SAMPLED_VOXELS), 1)
-    blank = (voxels[..., ::step, ::step] == voxels[..., :1, :1]).all((0, 2, 3))
-    shown = np.flatnonzero(~blank)
-    inside = (shown[0] + np.flatnonzero(blank[shown[0] : shown[-1]])) if len(shown) else shown
+    filled = np.count_nonzero(voxels[..., ::step, ::step] != voxels[..., :1, :1], (0, 2, 3))
+    shown = np.flatnonzero(filled > filled.max() / 10)
+    inside = (shown[0] + np.flatnonzero(filled[shown[0] : shown[-1]] == 0)) if len(shown) else shown
     if not (lost := [int(index) for index in inside if (voxels[:, index] == voxels[:, index, :1, :1]).all()]):
         return []
     message = f"It has a gap: {len(lost)} blank slice{'s' * (len(lost) > 1)}, from slice {lost[0] + 1}. Is it whole?"
