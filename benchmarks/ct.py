@@ -58,9 +58,15 @@ def exported(work: Path, name: str, *arguments: object) -> Path:
     return model
 
 
-def called(*arguments: object, **variables: str) -> Result:
+def in_int8(work: Path, name: str) -> Path:
+    folder = student(work, name).parent
+    options = "--dataset", next(folder.glob("raw/*")), "--precision", "int8"
+    return exported(work, f"{name}_int8", next(folder.glob("results/*/*")), *options)
+
+
+def called(*arguments: object) -> Result:
     command = [sys.executable, HERE / "ct_calls.py", *arguments]
-    return json.loads(subprocess.check_output(command, env=os.environ | variables))
+    return json.loads(subprocess.check_output(command))
 
 
 def slow(work: Path, measure: Callable[[], Result]) -> Result:
@@ -113,6 +119,7 @@ def fine(work: Path) -> Result:
     command = predict(model.with_name("format_1.onnx"), scan(work), work / "baseline")
     runs = {
         "ours": ours(model, scan(work), work / "ours", repeats=ROUNDS),
+        "int8": ours(in_int8(work, "1.5mm"), scan(work), work / "int8", repeats=3),
         "wide": ours(model, scan(work, "wide"), work / "wide", repeats=1),
         "baseline": slow(work, lambda: process("env", f"PYTHONPATH={os.environ['NNUNET_DPU_BASELINE']}", *command)),
     }
@@ -186,18 +193,12 @@ def head_neck(work: Path) -> Result:
 
 
 def engines(work: Path) -> Result:
-    """Two students' bodies in both engines, on this CPU as it is and with AVX-512 hidden."""
-    process("cc", "-shared", "-fPIC", "-o", work / "hide.so", HERE / "hide_avx512.c")
-    (folder,) = student(work).parent.glob("results/*/*")
-    options = "--dataset", next(student(work).parent.glob("raw/*")), "--precision", "int8"
+    """Two students' bodies in both engines."""
     models = {
         "6_classes": [head_neck_model(work, precision) for precision in ("fp32", "int8")],
-        "118_classes": [student(work), exported(work, "3mm_int8", folder, *options)],
+        "118_classes": [student(work), in_int8(work, "3mm")],
     }
-    return {
-        name: {"native": called("engines", *pair), "avx2": called("engines", *pair, LD_PRELOAD=str(work / "hide.so"))}
-        for name, pair in models.items()
-    }
+    return {name: called("engines", *pair) for name, pair in models.items()}
 
 
 def agreement(work: Path) -> Result:

@@ -290,6 +290,17 @@ def test_each_signal_raises_the_score_and_says_why():
     assert review(sound, findings=[Finding("spacing", 4, "Odd.")]) == (0.75, ["Odd."])
 
 
+def test_pieces_are_told_apart_in_a_mask_far_finer_than_the_model():
+    grid = Grid((3, 240, 240), (10, 1, 1))
+    spec = replace(toy_spec(make_setup(plans={"transpose_forward": [0, 2, 1]})), spacing=[8, 8], trained_on=None)
+    mask, reviewer = np.zeros(grid.shape, np.uint8), Reviewer(spec, grid)
+    mask[:, 8:56, :80] = mask[:, 100:116, :80] = 1
+    mask[:, range(130, 230), range(130, 230)] = 2
+    mask[ndimage.binary_dilation(mask == 2, np.ones((1, 7, 7)))] = 2  # A slanting wall, one voxel of the model thick.
+    reviewer.look_again(mask, prepare(np.random.default_rng(0).random((1, *grid.shape)), grid, spec), lambda _, mask: 0)
+    assert "Broken, with this much apart from its largest piece: RV (25%)." in reviewer.conclude([]).flags
+
+
 @pytest.mark.parametrize("orientation", ["RAS", "LPS", "PLI"])
 def test_a_picture_lies_alike_however_the_scan_is_stored(orientation):
     image, labels = (voxels.T for voxels in heart())

@@ -78,7 +78,7 @@ class Reviewer:
             flags = ["It shows nothing: all its voxels are alike."]
             if prepared is not None:
                 doubtful = (first > 0) & ((confidence < UNSURE) | (agreement < UNSTABLE) | (fit < MISFIT))
-                share = self._largest_share(mask, first, doubtful)
+                share = self._largest_share(_thinned(mask, prepared), doubtful) * _share(first, self._whole)
                 flags = list(self._flags(volumes, fit, share, confidence, agreement))
             self._worst = Review(score, flags, frame, section_of([mask, second], self._grid))
 
@@ -93,13 +93,14 @@ class Reviewer:
     def _counts(self, mask: np.ndarray) -> np.ndarray:
         return self._table @ label_counts(self._table.shape[1], mask)
 
-    def _largest_share(self, mask: np.ndarray, counts: np.ndarray, doubtful: np.ndarray) -> np.ndarray:
-        """Of each structure as the network found it. Many have several pieces by nature, so the others go uncounted."""
-        largest, members = counts.copy(), [one.members for one in self._structures]
+    def _largest_share(self, mask: np.ndarray, doubtful: np.ndarray) -> np.ndarray:
+        """Of each `doubtful` structure. Many have several pieces by nature, so the others go uncounted."""
+        largest = counts = self._counts(mask)
+        members = [one.members for one in self._structures]
         for stage in stages([labels for labels, chosen in zip(members, doubtful) if chosen]):
             remove_islands(pruned := mask.copy(), stage)
             largest = np.where([labels in stage for labels in members], self._counts(pruned), largest)
-        return np.divide(largest, np.maximum(self._whole, counts), np.ones(len(counts)), where=counts > 0)
+        return _share(largest, counts)
 
     def _flags(
         self, volumes: np.ndarray, fit: np.ndarray, share: np.ndarray, confidence: np.ndarray, agreement: np.ndarray
@@ -127,6 +128,17 @@ class Reviewer:
             if names := [self._structures[index].name + details[index] for index in order]:
                 more = f" and {len(names) - NAMED} more" * (len(names) > NAMED)
                 yield f"{title}: {', '.join(names[:NAMED])}{more}."
+
+
+def _thinned(mask: np.ndarray, prepared: Prepared) -> np.ndarray:
+    """Every few voxels of a fine mask. Two to each of the network's keep its thinnest structures in one piece."""
+    steps = [max(axis.new // axis.old // 2, 1) for axis in prepared.back.axes]
+    return mask[*(slice(None, None, steps[prepared.turn.order.index(axis)]) for axis in range(3))]
+
+
+def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """At most 1, and 1 where there is no part."""
+    return np.divide(part, np.maximum(part, whole), np.ones(len(part)), where=part > 0)
 
 
 def _dice(shared: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
