@@ -59,9 +59,8 @@ def exported(work: Path, name: str, *arguments: object) -> Path:
 
 
 def in_int8(work: Path, name: str) -> Path:
-    folder = student(work, name).parent
-    options = "--dataset", next(folder.glob("raw/*")), "--precision", "int8"
-    return exported(work, f"{name}_int8", next(folder.glob("results/*/*")), *options)
+    student(work, name)
+    return made(work, "int8", name, "int8.onnx")
 
 
 def called(*arguments: object) -> Result:

@@ -134,15 +134,21 @@ def _fitted(folder: Path) -> TrainedModel:
     return TrainedModel.load(locate(next(folder.glob("results/*/nnUNetTrainer*"))))
 
 
+def _split(folder: Path) -> Split:
+    """With the torso: the abdomen is so short that it would be refused as unlike training."""
+    split = RawDataset.open(folder / "raw" / DATASET, _setup(folder)).split("0")
+    return Split([*split.training, *find_cases(folder.with_name("scan") / "nifti", 1)], split.validation, split.labels)
+
+
+def int8(folder: Path) -> None:
+    export_model(_fitted(folder), folder / "int8.onnx", _split(folder), precision="int8")
+
+
 def export(folder: Path) -> None:
     """In fp32, which export chooses anyway when some class is in no validation case."""
     setup = _setup(folder)
     if STUDENTS[folder.name].steps:
-        model, split = _fitted(folder), RawDataset.open(folder / "raw" / DATASET, setup).split("0")
-        # The abdomen is so short that the torso would be refused as unlike training.
-        split = Split(
-            [*split.training, *find_cases(folder.with_name("scan") / "nifti", 1)], split.validation, split.labels
-        )
+        model, split = _fitted(folder), _split(folder)
     else:
         torch.manual_seed(0)
         plan = nnUNetTrainerDPUFast.plan(setup)[1]
@@ -174,4 +180,4 @@ def _as_format_1(source: Path, target: Path) -> None:
 if __name__ == "__main__":
     path = Path(sys.argv[2]).absolute()
     os.environ.update({f"nnUNet_{kind}": str(path / kind) for kind in ("raw", "preprocessed", "results")})
-    {"scan": scan, "unet": unet, "fit": fit, "export": export}[sys.argv[1]](path)
+    {"scan": scan, "unet": unet, "fit": fit, "export": export, "int8": int8}[sys.argv[1]](path)

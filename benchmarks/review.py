@@ -191,7 +191,7 @@ if __name__ == "__main__":
         "memory": memory,
         "time_acdc": lambda work: cost(work, STUDENT, ACDC / "imagesTs", 9),
         "time_head_neck": lambda work: cost(work, model_for(work, HEAD_NECK), HEAD_NECK / "imagesTs", 5),
-        "time_ct": lambda work: cost(work, ct.student(work), ct.scan(work), 5),
+        "time_ct": lambda work: cost(work, ct.student(work), ct.scan(work), 11),
         "volumes": volumes,
         "acdc_validation": partial(ranking, dataset=ACDC, copies=6, test=False),
         "head_neck_validation": partial(ranking, dataset=HEAD_NECK, copies=2, test=False),
