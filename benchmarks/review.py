@@ -17,7 +17,7 @@ from typing import Any
 import ct
 import nibabel
 import numpy as np
-from measuring import ACDC, HEAD_NECK, HIPPOCAMPUS, STUDENT, process, run_chosen, trained
+from measuring import ACDC, HEAD_NECK, STUDENT, process, run_chosen, trained
 from scipy.spatial.transform import Rotation
 from scipy.stats import spearmanr
 from spoiling import HELD_OUT, TUNING, Sample
@@ -26,7 +26,7 @@ from nnunet_dpu.files import read_json
 
 WRONG, REVIEWED, SPOILED = 0.7, 0.2, 0.2
 """The true Dice below which a mask is wrong, the share of a cohort that is reviewed, and the share that is spoiled."""
-MODELS = {ACDC: "stock_10m_0", HEAD_NECK: "head_neck_teacher", HIPPOCAMPUS: "hippocampus_10m"}
+MODELS = {ACDC: "stock_10m_0", HEAD_NECK: "head_neck_teacher"}
 COMMAND = """
 import sys
 from nnunet_dpu.cli.main import main
@@ -198,6 +198,5 @@ if __name__ == "__main__":
         "acdc": partial(ranking, dataset=ACDC, copies=6, test=True),
         "acdc_example": partial(ranking, dataset=ACDC, copies=6, test=True, model=STUDENT),
         "head_neck": partial(ranking, dataset=HEAD_NECK, copies=6, test=True),
-        "hippocampus": partial(ranking, dataset=HIPPOCAMPUS, copies=6, test=True),
     }
     run_chosen("review", runs, __doc__)
