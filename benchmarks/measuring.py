@@ -6,12 +6,14 @@ import os
 import shutil
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Mapping
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from nnunetv2.paths import nnUNet_raw, nnUNet_results
 
 from nnunet_dpu.evaluation.folders import evaluate
@@ -22,6 +24,7 @@ ACDC, HIPPOCAMPUS, HEAD_NECK = (
 )
 TEACHER = Path(nnUNet_results, ACDC.name, "nnUNetTrainer__nnUNetPlans__2d")
 STUDENT = Path(__file__).parents[1] / "examples/acdc/model.onnx"
+WIDE_TEACHER = STUDENT.with_name("teacher.pth")
 RESULTS = Path(__file__).with_name("results")
 
 
@@ -73,11 +76,14 @@ def call(function: Callable[[], object], repeats: int) -> float:
 
 def record(benchmark: str, name: str, result: dict[str, Any]) -> None:
     """Print a result, and keep it in `results/<benchmark>.json` with the hardware and versions."""
-    versions = {package: version(package) for package in ("nnunetv2", "torch", "onnxruntime")}
+    versions = {
+        package: version(package) for package in ("nnunetv2", "torch", *packages_distributions()["onnxruntime"])
+    }
     path = RESULTS / f"{benchmark}.json"
-    known = json.loads(path.read_bytes()) if path.exists() else {}
     machine = {"hardware": processor(), "avx512": "avx512f" in Path("/proc/cpuinfo").read_text(), "versions": versions}
-    path.write_text(json.dumps(known | {name: result | machine}, indent=2) + "\n")
+    with FileLock(Path(tempfile.gettempdir(), "nnunet_dpu_results.lock")):
+        known = json.loads(path.read_bytes()) if path.exists() else {}
+        path.write_text(json.dumps(known | {name: result | machine}, indent=2) + "\n")
     print(name, json.dumps(result), flush=True)
 
 

@@ -1,6 +1,6 @@
 """The paper's comparisons on ACDC, each network and method on the same schedule. Run again, it resumes.
 
-Needs what `train.py` needs, with the dataset preprocessed. Writes `tables.md` and two overlay figures.
+Needs what `train.py` needs, and in practice a GPU. Writes `tables.md` and two overlay figures.
 """
 
 import argparse
@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from nnunetv2.paths import nnUNet_results
 
 from nnunet_dpu.evaluation.measurement import measure, processor
 from nnunet_dpu.evaluation.overlays import overlays
+from nnunet_dpu.evaluation.statistics import paired_gain
 from nnunet_dpu.runtime.cases import find_cases
+from nnunet_dpu.workflows.environment import variables
 from nnunet_dpu.workflows.trial import Trial
 
 RAW = Path(os.environ["nnUNet_raw"], "Dataset027_ACDC")  # noqa: SIM112
-SEEDS = (0, 1, 2)
 AS_IN_THE_PAPER = {"teacher_interval": 1, "inherit": False}
 # Each row's setting, and the Dice that the paper gives for it, where we know it.
 NETWORKS = {
@@ -31,31 +31,39 @@ NETWORKS = {
     "ESPNet": ("espnet", ""),
 }
 METHODS = {
-    "No teacher": ({}, "89.76"),
-    "KD": ({"method": "kd"}, ""),
-    "MSKD": ({"method": "mskd"}, ""),
-    "FNKD": ({"method": "fnkd"}, ""),
-    "SPKD": ({"method": "spkd"}, ""),
-    "AKD": ({"method": "akd"}, ""),
-    "MAVKD": ({"method": "mavkd"}, "91.26"),
-    "MAVKD, teacher projected": ({"method": "mavkd_projected"}, ""),
+    "No teacher": (None, "89.76"),
+    "MAVKD": ("mavkd", "91.26"),
+    "MAVKD, teacher projected": ("mavkd_projected", ""),
+    "KD": ("kd", ""),
+    "MSKD": ("mskd", ""),
+    "FNKD": ("fnkd", ""),
+    "SPKD": ("spkd", ""),
+    "AKD": ("akd", ""),
 }
+THE_PAIR = (None, "mavkd")
+"""The paper's central comparison, which gets every seed. The other methods get one."""
 
 
-def result(options: argparse.Namespace, network: str, seed: int, **method: Any) -> dict[str, Any]:
+def result(options: argparse.Namespace, network: str, seed: int, method: str | None = None) -> dict[str, Any]:
     """Train, export and score one model, unless that has been done."""
-    name = "_".join(map(str, [network, *method.values(), f"seed{seed}"]))
-    folder = options.output / f"{250 * options.epochs}_steps" / name
+    folder = options.output / f"{250 * options.epochs}_steps" / f"{network}_{method or 'alone'}_seed{seed}"
     print(folder, flush=True)
     settings = {"network": network, "seed": seed, "epochs": options.epochs, "val_iterations_per_epoch": 1}
     trial = Trial(
         dataset=RAW.name,
         configuration="2d",
-        settings=settings | (AS_IN_THE_PAPER | method if method else {}),
+        settings=settings | (AS_IN_THE_PAPER | {"method": method} if method else {}),
         teacher=options.teacher if method else None,
         test=True,
     )
-    return trial.run(folder) | {"folder": folder}
+    with variables(nnUNet_compile="f"):  # Compiling would take longer than these trainings.
+        return trial.run(folder) | {"folder": folder}
+
+
+def gain(runs: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> str:
+    """In test Dice, with its interval over patients."""
+    found = paired_gain(*([run["test"] for run in side] for side in (runs, baselines)), lambda case: case.split("_")[0])
+    return "{:+.2f} ({:+.2f} to {:+.2f})".format(*(100 * value for value in (found["mean"], *found["ci95"])))
 
 
 def costs(run: dict[str, Any]) -> list[str]:
@@ -103,32 +111,32 @@ def draw(runs: dict[str, dict[str, Any]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--epochs", type=int, default=3, help="of 250 steps")
-    parser.add_argument("--teacher", type=Path, help="a model folder; by default the one in nnUNet_results")
+    parser.add_argument("--epochs", type=int, default=6, help="of 250 steps")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--teacher", type=Path, default=Path(__file__).with_name("teacher.pth"))
     options = parser.parse_args()
-    options.teacher = options.teacher or Path(nnUNet_results, RAW.name, "nnUNetTrainer__nnUNetPlans__2d")
-    networks = {title: result(options, network, 0) for title, (network, _) in NETWORKS.items()}
+    seeds = range(options.seeds)
+    networks = {title: [result(options, network, seed) for seed in seeds] for title, (network, _) in NETWORKS.items()}
     methods = {
-        title: [result(options, "fast", seed, **method) for seed in SEEDS] for title, (method, _) in METHODS.items()
+        title: [result(options, "dpu", seed, method) for seed in (seeds if method in THE_PAIR else [0])]
+        for title, (method, _) in METHODS.items()
     }
 
-    scores = ["RV", "MYO", "LV", "Dice", "mIoU", "HD95, mm", "The paper's Dice"]
+    scores = ["RV", "MYO", "LV", "Dice", "mIoU", "HD95, mm", "The paper's Dice", "Against DPU-Net alone"]
+    rows = {
+        title: [title, *quality(runs), (NETWORKS | METHODS)[title][1], gain(runs, networks["DPU-Net"])]
+        for title, runs in (networks | methods).items()
+    }
     first = markdown(
         ["Network", *scores, "Parameters, M", "GMAC", "ms a scan"],
-        [[title, *quality([run]), NETWORKS[title][1], *costs(run)] for title, run in networks.items()],
+        [rows[title] + costs(runs[0]) for title, runs in networks.items()],
     )
-    second = markdown(
-        ["Method", *scores, "Training, s"],
-        [
-            [title, *quality(runs), METHODS[title][1], f"{statistics.median(run['seconds'] for run in runs):.0f}"]
-            for title, runs in methods.items()
-        ],
-    )
+    second = markdown(["Method", *scores], [rows[title] for title in methods])
     text = f"{250 * options.epochs} steps each. Prediction on {processor()}.\n\n{first}\n{second}"
     (options.output / "tables.md").write_text(text, encoding="utf-8")
     print(text)
-    draw(networks, options.output / "networks.png")
-    draw({title: runs[0] for title, runs in methods.items()}, options.output / "methods.png")
+    for name, table in {"networks": networks, "methods": methods}.items():
+        draw({title: runs[0] for title, runs in table.items()}, options.output / f"{name}.png")
 
 
 if __name__ == "__main__":

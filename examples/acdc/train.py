@@ -1,54 +1,51 @@
-"""Distil an ACDC teacher through nnU-Net's own commands, then segment the test scans with both predictors.
+"""Make this folder's `teacher.pth`, or its `model.onnx` under that teacher, in OUTPUT. Run again, it resumes.
 
-Needs nnU-Net's three variables, `Dataset027_ACDC` in `nnUNet_raw` (see `nnunet-dpu convert`), and a 2d teacher of
-fold 0 in `nnUNet_results`. Run again, it resumes.
+Needs nnU-Net's three variables, and `Dataset027_ACDC` (see `nnunet-dpu convert`) preprocessed for 2d.
 """
 
 import argparse
-import os
 import subprocess
 from pathlib import Path
+from typing import Any
 
-from nnunet_dpu.files import read_json, write_json
+import torch
 
-DATASET = "Dataset027_ACDC"
-SETTINGS = {
-    "nnUNetTrainerDPUFastMAVKD": {"augmentation": "strong", "teacher_interval": 8},
-    "nnUNetTrainerDPUMAVKD": {"epochs": 8, "teacher_interval": 8},
+from nnunet_dpu.trained.location import locate
+from nnunet_dpu.workflows.trial import Trial
+
+TEACHER = Path(__file__).with_name("teacher.pth")
+SETTINGS: dict[str, dict[str, Any]] = {
+    "teacher": {"width": [48, 96, 128], "batch_size": 32, "seed": 3},
+    "student": {"width": [16, 32, 48, 80], "batch_size": 32, "method": "mavkd"},
 }
 
 
-def run(*command: object) -> None:
-    print("$", *command, flush=True)
-    subprocess.run(list(map(str, command)), check=True)
+def write_teacher(model: Path, target: Path) -> None:
+    """A checkpoint that can teach but not resume: its convolutions in half precision, and no optimiser."""
+    checkpoint = locate(model).load("0")
+    weights = {name: each.half() if each.ndim > 1 else each for name, each in checkpoint["network_weights"].items()}
+    kept = ("init_args", "trainer_name", "inference_allowed_mirroring_axes", "dpu")
+    torch.save({key: checkpoint[key] for key in kept} | {"network_weights": weights}, target)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trainer", choices=SETTINGS)
-    parser.add_argument("output", type=Path, help="a folder for the exported model, masks and scores")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("role", choices=SETTINGS)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--minutes", type=float, required=True)
     options = parser.parse_args()
-    trainer, output = options.trainer, options.output
-    raw, preprocessed, results = (
-        Path(os.environ[f"nnUNet_{kind}"], DATASET) for kind in ("raw", "preprocessed", "results")
+    folder, student = options.output / options.role, options.role == "student"
+    settings = SETTINGS[options.role] | {"minutes": options.minutes}
+    trial = Trial(
+        dataset="Dataset027_ACDC", configuration="2d", settings=settings, teacher=TEACHER if student else None
     )
-
-    if not (preprocessed / "gt_segmentations").exists():  # nnU-Net writes that last.
-        run("nnUNetv2_plan_and_preprocess", "-d", 27, "-c", "2d")
-    plans = read_json(preprocessed / "nnUNetPlans.json")
-    plans["configurations"]["2d"]["dpu"] = SETTINGS[trainer]
-    write_json(preprocessed / "nnUNetPlans.json", plans)
-    run("nnUNetv2_train", 27, "2d", 0, "-tr", trainer, "-device", options.device, "--c")
-
-    scans, model = raw / "imagesTs", output / "model.onnx"
-    run("nnunet-dpu", "export", results / f"{trainer}__nnUNetPlans__2d", "-o", model)
-    run("nnunet-dpu", "predict", "-m", model, "-i", scans, "-o", output / "ours", "--keep-islands")
-    # Neither side mirrors: nnunet-dpu does so only with --mirror.
-    stock = ["-d", 27, "-c", "2d", "-f", 0, "-tr", trainer, "-device", options.device, "--disable_tta"]
-    run("nnUNetv2_predict", "-i", scans, "-o", output / "stock", *stock)
-    run("nnunet-dpu", "evaluate", raw / "labelsTs", output / "ours", "-o", output / "test")
-    run("nnunet-dpu", "evaluate", output / "stock", output / "ours", "-o", output / "agreement")
+    result = trial.run(folder)
+    print(f"{result['step']} steps, validation Dice {100 * result['validation']['mean']['dice']['mean']:.2f}")
+    model = next(folder.glob(f"{trial.dataset}/nnUNetTrainer*"))
+    if student:
+        subprocess.run(["nnunet-dpu", "export", model, "-o", options.output / "model.onnx"], check=True)
+    else:
+        write_teacher(model, options.output / TEACHER.name)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Means over cases, with confidence intervals from a bootstrap over scans."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,26 @@ def estimates(
         interval = np.nanpercentile(column, [2.5, 97.5]).tolist() if known and count > 1 else None
         results.append({"mean": float(mean) if known else None, "ci95": interval})
     return results
+
+
+def paired_gain(
+    runs: Sequence[Mapping[str, Any]], baselines: Sequence[Mapping[str, Any]], patient: Callable[[str], str] = str
+) -> dict[str, Any]:
+    """The mean Dice that some runs gain over others, with its 95% interval over patients.
+
+    Each case is first averaged over the runs, so the interval leaves out the spread between seeds.
+
+    Args:
+        runs: The `validation` or the `test` part of each `Trial`'s result.
+        baselines: Likewise, on the same cases.
+        patient: From a case's name. A patient's cases are drawn together.
+    """
+    cases = list(runs[0]["case_dice"])
+    sides = []
+    for side in (runs, baselines):
+        dice = np.array([[run["case_dice"][case] for case in cases] for run in side], float)
+        sides.append(np.ma.masked_invalid(dice).mean(0).filled(np.nan))
+    return estimates(sides[0], sides[1], scans=scan_numbers(map(patient, cases)))[-1]
 
 
 def summarise(scores: Scores, names: Sequence[str]) -> dict[str, Any]:

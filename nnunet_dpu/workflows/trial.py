@@ -9,6 +9,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from nnunetv2.paths import nnUNet_preprocessed, nnUNet_raw
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
@@ -18,7 +19,7 @@ from nnunet_dpu.distillation.selection import VARIABLE
 from nnunet_dpu.errors import DPUError, differences
 from nnunet_dpu.evaluation.folders import files_for, score_files
 from nnunet_dpu.evaluation.measurement import processor
-from nnunet_dpu.evaluation.statistics import summarise
+from nnunet_dpu.evaluation.statistics import summarise, table
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.export.exporter import export_model
 from nnunet_dpu.files import read_json, write_json
@@ -122,7 +123,11 @@ class Trial:
                 segmenter = Segmenter(folder / "model.onnx", postprocess=part == "test")
                 masks = _masks(segmenter, cases.validation, folder / "masks")
                 scores = score_files({name: cases.labels[name] for name in masks}, masks, structures)
-                result[part] = summarise(scores, list(structures.members))
+                names = list(structures.members)
+                dice = [
+                    [None if np.isnan(one) else one for one in row] for row in table(scores, names, "dice").tolist()
+                ]
+                result[part] = summarise(scores, names) | {"case_dice": dict(zip(scores, dice))}
         return result
 
 

@@ -1,0 +1,85 @@
+"""What a teacher adds to DPU-Net Fast at equal time. Run again, it resumes.
+
+The students of one comparison train side by side, one a core, so that all meet the same machine.
+"""
+
+import multiprocessing
+import statistics
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from measuring import ACDC, HEAD_NECK, WIDE_TEACHER, run_chosen, trained
+from training import CONFIGURATIONS, SEEDS
+
+from nnunet_dpu.evaluation.statistics import paired_gain
+from nnunet_dpu.runtime.engine import usable_cores
+from nnunet_dpu.workflows.trial import Trial
+
+LESSONS: dict[str, dict[str, Any]] = {
+    "stored": {"method": "mavkd", "inherit": False},
+    "inherited": {"inherit": True},
+    "both": {"method": "mavkd"},
+}
+Taught = Mapping[str, tuple[dict[str, Any], Path]]
+
+
+def run_on_one_core(trial: Trial, folder: Path) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    return trial.run(folder)
+
+
+def points(runs: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> dict[str, Any]:
+    """Dice with its spread over seeds, and the gain with its interval over patients."""
+    dice = [100 * run["mean"]["dice"]["mean"] for run in runs]
+    gain = paired_gain(runs, baselines, lambda case: case.removesuffix("_ED").removesuffix("_ES"))
+    return {
+        "dice": round(statistics.mean(dice), 2),
+        "sd": round(statistics.stdev(dice), 2),
+        "gain": round(100 * gain["mean"], 2),
+        "ci95": [round(100 * end, 2) for end in gain["ci95"]],
+    }
+
+
+def compare(work: Path, dataset: Path, minutes: float, taught: Taught) -> dict[str, Any]:
+    """Students with no teacher, against each of `taught`: its settings and its teacher."""
+    base = Trial(dataset=dataset.name, configuration=CONFIGURATIONS[dataset], test=True)
+    arms = {"alone": ({}, None), **taught}
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(usable_cores(), context, max_tasks_per_child=1) as pool:
+        started = {
+            (name, seed): pool.submit(
+                run_on_one_core,
+                replace(base, settings=settings | {"minutes": minutes, "seed": seed}, teacher=teacher),
+                work / f"{name}_{seed}",
+            )
+            for seed in SEEDS
+            for name, (settings, teacher) in arms.items()
+        }
+    runs = {name: [started[name, seed].result() for seed in SEEDS] for name in arms}
+    result = {
+        name: {"steps": round(statistics.mean(run["step"] for run in each))}
+        | {part: points(*([run[part] for run in side] for side in (each, runs["alone"]))) for part in PARTS}
+        for name, each in runs.items()
+    }
+    return {"minutes": minutes, "device": runs["alone"][0]["hardware"], **result}
+
+
+def under(teacher: Path, *lessons: str) -> Taught:
+    return {name: (LESSONS[name], teacher) for name in lessons or LESSONS}
+
+
+PARTS = ("validation", "test")
+RUNS = {
+    "acdc_gpu": lambda work: compare(
+        work, ACDC, 4, {**under(WIDE_TEACHER), "stock": (LESSONS["stored"], trained(work, "stock_teacher"))}
+    ),
+    "acdc_cpu": lambda work: compare(work, ACDC, 3, under(WIDE_TEACHER)),
+    "head_neck": lambda work: compare(work, HEAD_NECK, 3, under(trained(work, "head_neck_wide"))),
+}
+
+if __name__ == "__main__":
+    run_chosen("teachers", RUNS, __doc__)
