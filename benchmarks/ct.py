@@ -1,7 +1,7 @@
 """A 512×512×300 CT with 118 classes, and head-and-neck CT, each beside its comparison.
 
-It needs `NNUNET_DPU_DATA`, the `benchmarks` extra, `training.py`'s `head_neck_teacher`, and a checkout of release
-0.3.0 in `NNUNET_DPU_BASELINE`. Students are fitted and exported once: delete their `*.onnx` after a change to export.
+It needs `NNUNET_DPU_DATA`, the `benchmarks` extra, and `training.py`'s `head_neck_teacher`. Students are fitted and
+exported once: delete their `*.onnx` after a change to export.
 With `NNUNET_DPU_REUSE=1`, the slow comparisons are taken from the last run, and marked so.
 """
 
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from many_classes import material as torsos
+from many_classes import torsos
 from measuring import HEAD_NECK, copies, dice, process, run_chosen, trained
 from prediction import ours, stock, stock_command
 
@@ -34,9 +34,9 @@ Result = dict[str, Any]
 
 
 def made(work: Path, step: str, name: str, mark: str) -> Path:
-    """The file `mark` of a folder that a step of `ct_material.py` fills."""
-    if not any((folder := work.with_name("ct_material") / name).glob(mark)):
-        process(sys.executable, HERE / "ct_material.py", step, folder)
+    """The file `mark` of a folder that a step of `ct_inputs.py` fills."""
+    if not any((folder := work.with_name("ct_inputs") / name).glob(mark)):
+        process(sys.executable, HERE / "ct_inputs.py", step, folder)
     return next(folder.glob(mark))
 
 
@@ -53,7 +53,7 @@ def student(work: Path, name: str = "3mm") -> Path:
 
 
 def exported(work: Path, name: str, *arguments: object) -> Path:
-    if not (model := work.with_name("ct_material") / f"{name}.onnx").exists():
+    if not (model := work.with_name("ct_inputs") / f"{name}.onnx").exists():
         process("nnunet-dpu", "export", *arguments, "-o", model)
     return model
 
@@ -113,14 +113,12 @@ def classes(work: Path) -> Result:
 
 
 def fine(work: Path) -> Result:
-    """A 1.5 mm student, against the same network in the baseline's checkout."""
+    """A 1.5 mm student."""
     model = student(work, "1.5mm")
-    command = predict(model.with_name("format_1.onnx"), scan(work), work / "baseline")
     runs = {
         "ours": ours(model, scan(work), work / "ours", repeats=ROUNDS),
         "int8": ours(in_int8(work, "1.5mm"), scan(work), work / "int8", repeats=3),
         "wide": ours(model, scan(work, "wide"), work / "wide", repeats=1),
-        "baseline": slow(work, lambda: process("env", f"PYTHONPATH={os.environ['NNUNET_DPU_BASELINE']}", *command)),
     }
     return against(runs, "ours")
 

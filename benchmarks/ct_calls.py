@@ -42,9 +42,9 @@ def _openvino(model: bytes, image: np.ndarray, repeats: int) -> dict[str, float]
 
 def passes(teacher: Path, *scans: Path) -> dict[str, Any]:
     """One window of an exported U-Net in OpenVINO, and how many nnU-Net takes for each scan."""
-    from nnunet_dpu.runtime.formats import open_scan
     from nnunet_dpu.runtime.preparation import prepare
     from nnunet_dpu.runtime.tiling import window_starts
+    from nnunet_dpu.scans import open_scan
 
     spec, windows = Segmenter(teacher).spec, []
     for scan in map(open_scan, scans):
@@ -91,8 +91,8 @@ def agreement(model: Path, *scans: Path) -> dict[str, Any]:
     """Our masks against the file's ordinary graph on the whole scan, with every head interpolated by torch."""
     import torch
 
-    from nnunet_dpu.runtime.formats import open_scan
     from nnunet_dpu.runtime.preparation import prepare
+    from nnunet_dpu.scans import open_scan
 
     segmenter, plain = Segmenter(model, postprocess=False), Engine(model.read_bytes(), device="cpu", threads=2)
     spec, worst, differing = segmenter.spec, 1.0, 0

@@ -13,7 +13,7 @@ from typing import Any
 import nibabel
 import numpy as np
 import pydicom
-from many_classes import material
+from many_classes import torsos
 from measuring import STUDENT, run_chosen
 
 from nnunet_dpu.evaluation.labels import read_mask
@@ -39,7 +39,7 @@ def blank_series(folder: Path) -> Path:
 
 
 def measure(work: Path, ending: str) -> dict[str, Any]:
-    small = np.asarray(nibabel.load(next(material(work).glob("raw/*/labelsTr/*"))).dataobj, np.uint8).T
+    small = np.asarray(nibabel.load(next(torsos(work).glob("raw/*/labelsTr/*"))).dataobj, np.uint8).T
     mask = np.ascontiguousarray(small[np.ix_(*(np.arange(n) * m // n for n, m in zip(SHAPE, small.shape)))])[None]
     labels = {f"organ{label}": label for label in range(CLASSES)}
     spec = replace(Segmenter(STUDENT).spec, labels=labels, head_labels=list(range(CLASSES)))

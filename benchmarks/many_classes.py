@@ -1,10 +1,9 @@
 """What 118 classes cost: a step, an export, and `distill` under a teacher shaped like TotalSegmentator's 3 mm model.
 
 The teacher's weights are random, so nothing here says anything about accuracy. `NNUNET_DPU_DATA/odd` must hold the
-CT scans that `torsos.py` names. With `NNUNET_DPU_BASELINE`, another checkout's step is timed too.
+CT scans that `torsos.py` names.
 """
 
-import os
 import re
 import shutil
 import sys
@@ -19,7 +18,7 @@ from nnunet_dpu.files import read_json
 TORSOS = [sys.executable, Path(__file__).with_name("torsos.py")]
 
 
-def material(work: Path) -> Path:
+def torsos(work: Path) -> Path:
     """A dataset, teachers and scans, made once for all runs."""
     if not (folder := work.with_name("torsos")).exists():
         process(*TORSOS, "make", folder)
@@ -28,25 +27,21 @@ def material(work: Path) -> Path:
 
 def step(work: Path) -> dict[str, Any]:
     """A minute of the default schedule with no teacher, three quarters of it on crops."""
-    runs = {}
-    for name, code in {"baseline": os.environ.get("NNUNET_DPU_BASELINE"), "ours": Path(__file__).parents[1]}.items():
-        if code:
-            shutil.rmtree(work / name, ignore_errors=True)
-            run = process("env", f"PYTHONPATH={code}", *TORSOS, "train", material(work), work / name)
-            runs[name] = {"peak_mb": run["peak_mb"]} | read_json(work / name / "facts.json")
-    return runs
+    shutil.rmtree(work)
+    run = process(*TORSOS, "train", torsos(work), work)
+    return {"peak_mb": run["peak_mb"]} | read_json(work / "facts.json")
 
 
 def export(work: Path) -> dict[str, Any]:
     """Of the student that `step` trained, with its check of INT8."""
-    (student,) = work.with_name("step").glob("ours/Dataset*/nnUNetTrainer*")
-    dataset = next(material(work).glob("raw/*"))
+    (student,) = work.with_name("step").glob("Dataset*/nnUNetTrainer*")
+    dataset = next(torsos(work).glob("raw/*"))
     return process("nnunet-dpu", "export", student, "--dataset", dataset, "-o", work / "model.onnx")
 
 
 def distill(work: Path, folds: int) -> dict[str, Any]:
     shutil.rmtree(work)
-    folder = material(work)
+    folder = torsos(work)
     options = ["--images", folder / "scans", "--budget", "6m", "-o", work / "model.onnx"]
     run = process("nnunet-dpu", "distill", folder / f"teacher{folds}", *options)
     log = (work / "model.work/distill.log").read_text()

@@ -33,8 +33,8 @@ from nnunet_dpu.evaluation.segments import pieces_of
 from nnunet_dpu.files import write_json
 from nnunet_dpu.runtime import Segmenter, volumes
 from nnunet_dpu.runtime.findings import Finding
-from nnunet_dpu.runtime.grid import Grid, direction_of
 from nnunet_dpu.runtime.preparation import prepare
+from nnunet_dpu.scans.grid import Grid, direction_of
 
 ROOT = Path(__file__).parents[1]
 VOXEL_ML = 1.5 * 1.5 * 8 / 1000

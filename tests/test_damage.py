@@ -13,9 +13,9 @@ from scans import IMAGE, names, write_nifti
 from toys import LPS, PICTURES, load, make_setup, read, save, toy_model, toy_spec
 
 from nnunet_dpu.runtime import DPUError, Segmenter
-from nnunet_dpu.runtime.formats import open_scan
-from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.preparation import prepare
+from nnunet_dpu.scans import open_scan
+from nnunet_dpu.scans.grid import Grid
 
 pytest_plugins = ["scans"]
 

@@ -18,7 +18,7 @@ from toys import LPS, REGIONS, cli, heart, save, toy_model
 
 from nnunet_dpu.evaluation.comparison import judge
 from nnunet_dpu.evaluation.metrics import Score, score_masks
-from nnunet_dpu.evaluation.statistics import estimates, summarise
+from nnunet_dpu.evaluation.statistics import estimates, paired_gain, summarise
 
 LABELS = heart()[1]
 
@@ -199,3 +199,13 @@ def test_report(model, tmp_path, capsys, labelled):
     assert all(facts["models"][1]["reason"] in text for text in (html, capsys.readouterr().out))
     assert facts["measure"] == ("dice" if labelled else "agreement")
     assert facts["models"][1]["dice_difference"]["structures"]["RV"]["mean"] < -0.1
+
+
+def test_a_paired_gain_averages_seeds_and_draws_patients_whole():
+    def run(*gains):
+        return {"case_dice": {f"{i // 2}_{i % 2}": [0.5 + gain, None] for i, gain in enumerate(gains)}}
+
+    runs, baselines = [run(0.2, 0, 0.2, 0, 0.2, 0), run(0.4, 0, 0.4, 0, 0.4, 0)], [run(*[0] * 6)]
+    by_patient, by_case = paired_gain(runs, baselines, lambda case: case[0]), paired_gain(runs, baselines)
+    assert [by_patient["mean"], *by_patient["ci95"], by_case["mean"]] == pytest.approx([0.15] * 4)
+    assert by_case["ci95"][0] < 0.1 < 0.2 < by_case["ci95"][1]

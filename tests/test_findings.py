@@ -13,9 +13,9 @@ from nnunet_dpu.export.survey import training_range
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.cases import Case
 from nnunet_dpu.runtime.findings import geometry_findings, intensity_findings, mask_findings
-from nnunet_dpu.runtime.formats.scan import scan_from_array
-from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.scans.grid import Grid
+from nnunet_dpu.scans.scan import scan_from_array
 from nnunet_dpu.trained.dataset import Split
 
 EXAMPLE = Path(__file__).parents[1] / "examples/acdc/model.onnx"

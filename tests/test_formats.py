@@ -12,7 +12,7 @@ from toys import LPS, PICTURES, load, read, save, toy_model
 
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.channels import plain_colours
-from nnunet_dpu.runtime.formats import open_scan
+from nnunet_dpu.scans import open_scan
 
 pytest_plugins = ["scans"]
 

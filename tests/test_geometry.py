@@ -11,8 +11,8 @@ from scipy.spatial.transform import Rotation
 from toys import LPS, load, read, save, toy_model
 
 from nnunet_dpu.runtime import DPUError, Segmenter
-from nnunet_dpu.runtime.formats import open_scan
-from nnunet_dpu.runtime.grid import Grid, direction_of
+from nnunet_dpu.scans import open_scan
+from nnunet_dpu.scans.grid import Grid, direction_of
 
 pytest_plugins = ["scans"]
 

@@ -26,9 +26,9 @@ from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.files import read_json, write_json
 from nnunet_dpu.runtime import DPUError, Segmenter
 from nnunet_dpu.runtime.cases import find_cases
-from nnunet_dpu.runtime.formats.nifti_header import Header
-from nnunet_dpu.runtime.legend import colour
 from nnunet_dpu.runtime.outputs import save_mask, written_as
+from nnunet_dpu.scans.nifti_header import Header
+from nnunet_dpu.scans.palette import colour
 
 pytest_plugins = ["scans"]
 

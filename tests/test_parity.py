@@ -14,10 +14,10 @@ from nnunetv2.preprocessing.resampling.default_resampling import resample_data_o
 from toys import CLASSES, CPU, REGIONS, make_setup, toy_spec
 
 from nnunet_dpu.runtime import restoration, tiling
-from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.inference import infer
 from nnunet_dpu.runtime.preparation import SCHEMES, prepare
 from nnunet_dpu.runtime.resampling import Resize
+from nnunet_dpu.scans.grid import Grid
 
 seeds = st.integers(0, 1000)
 spacings = st.tuples(*[st.sampled_from([0.7, 1.0, 1.3, 2.0, 5.0])] * 3)

@@ -17,8 +17,8 @@ from scipy.spatial.transform import Rotation
 from toys import PICTURES, make_setup, toy_spec
 
 from nnunet_dpu.runtime.channels import as_model_takes, read_channels
-from nnunet_dpu.runtime.formats import open_scan
 from nnunet_dpu.runtime.preparation import prepare
+from nnunet_dpu.scans import open_scan
 
 SPACINGS = [(1.5, 1.5, 8), (1.3, 6, 1.1), (7, 1.4, 1.2), (1.2, 1.7, 2)]
 seeds = st.integers(0, 10**6)

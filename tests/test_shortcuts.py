@@ -20,12 +20,12 @@ from nnunet_dpu.export.graph import Ensemble, pack, trace
 from nnunet_dpu.export.quantization import quantize
 from nnunet_dpu.runtime import Segmenter, engine, restoration, tiling
 from nnunet_dpu.runtime.engine import Engine, graph_for, metadata
-from nnunet_dpu.runtime.formats.scan import scan_from_array
-from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.inference import infer
 from nnunet_dpu.runtime.logits import CellLogits, Head
 from nnunet_dpu.runtime.preparation import prepare
 from nnunet_dpu.runtime.resampling import Resize
+from nnunet_dpu.scans.grid import Grid
+from nnunet_dpu.scans.scan import scan_from_array
 
 seeds = st.integers(0, 2**32 - 1)
 SPEC = replace(toy_spec(make_setup(dimensions=3)), spacing=[1, 1, 1], native_spacing=[1, 1, 1])

@@ -4,6 +4,7 @@ import pytest
 from toys import SHORT, load, make_setup, save
 
 from nnunet_dpu.errors import DPUError
+from nnunet_dpu.evaluation.statistics import paired_gain
 from nnunet_dpu.files import write_json
 from nnunet_dpu.trained.model import TrainedModel
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFast, nnUNetTrainerDPUFastMAVKD
@@ -25,6 +26,7 @@ def test_a_trial_keeps_the_leak_rule_and_returns_only_its_own_result(workspace, 
     result = trial.run(folder)
     assert (loaded, result["leaked"], result["validation"]["cases"]) == ([["0"], ["0"]], False, 2)
     assert trial.run(folder) == result
+    assert paired_gain([result["validation"]], [result["validation"]])["mean"] == 0
     monkeypatch.setattr(Trial, "_result", lambda *arguments: {"leaked": arguments[4] and arguments[4].leaked})
     assert replace(trial, teacher=teacher / "fold_1").run(tmp_path / "leaky")["leaked"]
     alone = replace(trial, teacher=None, trainer=variant(1))

@@ -10,8 +10,8 @@ import numpy as np
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.cases import only_case
-from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
 from nnunet_dpu.runtime.volumes import Volume, measure_volumes
+from nnunet_dpu.scans.scan import Scan, scan_from_array
 
 if TYPE_CHECKING:
     import SimpleITK
@@ -52,7 +52,7 @@ def assess(
             return _assess(segmenter, case.open(segmenter.spec), case.name, review)
     if spacing is not None:
         return _assess(segmenter, [scan_from_array(scan, spacing)], "The scan", review)
-    from nnunet_dpu.runtime.formats import itk
+    from nnunet_dpu.scans import itk
 
     return _assess(segmenter, [itk.scan_from_image(image) for image in (scan, *channels)], "The scan", review)
 

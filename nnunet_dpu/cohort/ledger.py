@@ -11,11 +11,11 @@ from nnunet_dpu.cohort.records import Record, Records
 from nnunet_dpu.cohort.tables import PAGE, REVIEW, VOLUMES, write_review, write_volumes
 from nnunet_dpu.runtime.batch import mask_path
 from nnunet_dpu.runtime.cases import Case
-from nnunet_dpu.runtime.formats.scan import Scan
 from nnunet_dpu.runtime.outputs import existing
 from nnunet_dpu.runtime.segmenter import Result, Segmenter
 from nnunet_dpu.runtime.stopwatch import Stopwatch
 from nnunet_dpu.runtime.volumes import measure_volumes
+from nnunet_dpu.scans.scan import Scan
 
 logger = logging.getLogger(__name__)
 

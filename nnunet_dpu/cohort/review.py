@@ -14,12 +14,12 @@ from nnunet_dpu.cohort.signals import Confidence, overlap, shrunk
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.pages.sections import Section, section_of
 from nnunet_dpu.runtime.findings import Finding, range_margin
-from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.islands import remove_islands, stages
 from nnunet_dpu.runtime.legend import structures_of
 from nnunet_dpu.runtime.preparation import Prepared
 from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.runtime.volumes import in_pixels, label_counts, membership, voxel_volume
+from nnunet_dpu.scans.grid import Grid
 
 UNSURE, UNSTABLE, MISFIT, BROKEN = 0.85, 0.8, 0.9, 0.9
 """A structure is flagged below this confidence, agreement, fit, or share in its largest piece."""

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.legend import structures_of
 from nnunet_dpu.runtime.preparation import Prepared, turned_spacing
 from nnunet_dpu.runtime.resampling import ANISOTROPY, Resize
 from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.runtime.volumes import label_counts
+from nnunet_dpu.scans.grid import Grid
 
 ZOOM = 0.8
 """Of the second look. nnU-Net's augmentation and ours both scale further, and a smaller image is a cheaper pass."""

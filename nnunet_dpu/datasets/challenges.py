@@ -9,8 +9,8 @@ import numpy as np
 
 from nnunet_dpu.datasets.layout import LabelledScan, Part, write_dataset
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.nifti import stream
-from nnunet_dpu.runtime.formats.scan import reading
+from nnunet_dpu.scans.nifti import stream
+from nnunet_dpu.scans.scan import reading
 
 ACDC_TEST_PATIENTS = (2, 3, 8, 9, 12, 14, 17, 24, 42, 48, 49, 53, 55, 64, 67, 79, 81, 88, 92, 95)
 """The list that nnFormer publishes. Every tenth patient validates, which is two from each disease group."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import write_json
-from nnunet_dpu.runtime.formats.nifti import stream
+from nnunet_dpu.scans.nifti import stream
 
 Part = Literal["train", "val", "test"]
 

@@ -11,9 +11,9 @@ from nnunet_dpu.evaluation.pairing import label_name, listed
 from nnunet_dpu.evaluation.segments import Piece, Segments, by_value, flattened, pieces_of
 from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.runtime.channels import plain_colours
-from nnunet_dpu.runtime.formats import ending_of, frame_files, open_scan
-from nnunet_dpu.runtime.formats.scan import Scan, reading
-from nnunet_dpu.runtime.grid import Grid, Turn, closest_turn
+from nnunet_dpu.scans import ending_of, frame_files, open_scan
+from nnunet_dpu.scans.grid import Grid, Turn, closest_turn
+from nnunet_dpu.scans.scan import Scan, reading
 
 MAX_LABEL = 65535
 

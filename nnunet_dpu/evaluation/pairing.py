@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.evaluation.structures import Structures
-from nnunet_dpu.runtime.formats import FRAME, ending_of
+from nnunet_dpu.scans import FRAME, ending_of
 
 _SEGMENTATIONS = "segmentations"
 """TotalSegmentator's folder for the structures of one scan."""

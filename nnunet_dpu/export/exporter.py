@@ -17,8 +17,8 @@ from nnunet_dpu.export.held_out import MIN_ISLAND_CASES, HeldOut, judge_int8, un
 from nnunet_dpu.export.quantization import calibration_patches, quantize
 from nnunet_dpu.export.survey import commonest_orientation, training_range
 from nnunet_dpu.files import atomic
-from nnunet_dpu.runtime.grid import direction_of
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.scans.grid import direction_of
 from nnunet_dpu.trained.dataset import Split
 from nnunet_dpu.trained.description import describe
 from nnunet_dpu.trained.model import TrainedModel

@@ -17,9 +17,9 @@ from nnunet_dpu.evaluation.structures import Structures
 from nnunet_dpu.export.graph import affordable_patch, pack
 from nnunet_dpu.runtime import Segmenter
 from nnunet_dpu.runtime.batch import mask_path, segment_cases
-from nnunet_dpu.runtime.formats import open_scan
 from nnunet_dpu.runtime.islands import remove_islands, stages
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.scans import open_scan
 from nnunet_dpu.trained.dataset import Split
 
 MAX_HELD_OUT = 40

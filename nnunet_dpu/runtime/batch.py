@@ -12,11 +12,11 @@ import numpy as np
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.cases import Case
-from nnunet_dpu.runtime.formats.scan import Scan
-from nnunet_dpu.runtime.listing import MASKS_MARK
 from nnunet_dpu.runtime.outputs import existing, save_mask
 from nnunet_dpu.runtime.segmenter import Result, Segmenter
 from nnunet_dpu.runtime.stopwatch import Stopwatch
+from nnunet_dpu.scans.listing import MASKS_MARK
+from nnunet_dpu.scans.scan import Scan
 
 Keeper = Callable[[Case, Scan, Callable[..., Result], Callable[[Result], None], Stopwatch], None]
 """Handles a case that is open, given the functions that segment it and that save the result."""

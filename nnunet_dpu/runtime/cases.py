@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 from nnunet_dpu.errors import DPUError, not_installed
 from nnunet_dpu.runtime.channels import as_model_takes
-from nnunet_dpu.runtime.formats import MASK_ENDINGS, SEGMENTATIONS, ending_of, open_scan
-from nnunet_dpu.runtime.formats.dicom import is_dicom
-from nnunet_dpu.runtime.formats.scan import Scan
-from nnunet_dpu.runtime.listing import LeftOut, Listing
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.scans import MASK_ENDINGS, SEGMENTATIONS, ending_of, open_scan
+from nnunet_dpu.scans.dicom import is_dicom
+from nnunet_dpu.scans.listing import LeftOut, Listing
+from nnunet_dpu.scans.scan import Scan
 
 if TYPE_CHECKING:
-    from nnunet_dpu.runtime.formats.dicom.volume import Volume
+    from nnunet_dpu.scans.dicom.volume import DicomVolume
 
 _PICTURES = (".png", ".bmp", ".jpg", ".jpeg")
 
@@ -39,7 +39,7 @@ class Case:
 
     name: str
     files: Sequence[Path]
-    volume: "Volume | None" = None
+    volume: "DicomVolume | None" = None
     problem: str | None = None
     wanted_ending: str | None = None
 
@@ -195,6 +195,6 @@ def _dicom_cases(file: Path, output: Path | None, series: Sequence[str], left_ou
 def _series(files: Sequence[Path], root: Path, wanted: Sequence[str], left_out: LeftOut) -> list[Case]:
     if not files:
         return []
-    from nnunet_dpu.runtime.formats.dicom.series import find_series
+    from nnunet_dpu.scans.dicom.series import find_series
 
     return [Case(*found) for found in find_series(files, root, left_out, wanted)]

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.scan import Scan
-from nnunet_dpu.runtime.grid import check_size
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.scans.grid import check_size
+from nnunet_dpu.scans.scan import Scan
 
 
 def as_model_takes(scans: Sequence[Scan], spec: ModelSpec) -> list[Scan]:

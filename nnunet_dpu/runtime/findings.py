@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.preparation import model_turn, turned_spacing
 from nnunet_dpu.runtime.spec import ModelSpec, TrainingRange
 from nnunet_dpu.runtime.volumes import voxel_volume
+from nnunet_dpu.scans.grid import Grid
 
 FAR = 2.0
 """The factor beyond the training range from which a scan is named."""

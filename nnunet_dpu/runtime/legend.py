@@ -1,29 +1,11 @@
-"""What a mask's structures are called, and their colours, which are the same in every file and picture."""
+"""What a model's structures and labels are called."""
 
-import colorsys
 from pathlib import Path
-from typing import NamedTuple
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.spec import ModelSpec
-
-_FIRST_COLOURS = [(230, 159, 0), (86, 180, 233), (204, 121, 167), (0, 158, 115), (240, 228, 66), (213, 94, 0)]
-
-
-class Structure(NamedTuple):
-    """A class or a region: the voxels that hold one of its `members`. `label` is the one that it paints."""
-
-    name: str
-    members: tuple[int, ...]
-    label: int
-
-
-def colour(label: int) -> tuple[int, ...]:
-    """Red, green and blue to 255: Okabe and Ito's colour-blind-safe colours first, then evenly spread hues."""
-    if label <= len(_FIRST_COLOURS):
-        return _FIRST_COLOURS[label - 1]
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 0.95))
+from nnunet_dpu.scans.palette import Structure, colour
 
 
 def structures_of(spec: ModelSpec) -> list[Structure]:

@@ -10,10 +10,10 @@ import numpy as np
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import atomic
 from nnunet_dpu.runtime.cases import Case
-from nnunet_dpu.runtime.formats import DICOM_SEG, FRAME, SEGMENTATIONS, ending_of, frame_files, frame_path
-from nnunet_dpu.runtime.formats.scan import Scan
-from nnunet_dpu.runtime.grid import LPS_TO_RAS
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.scans import DICOM_SEG, FRAME, SEGMENTATIONS, ending_of, frame_files, frame_path
+from nnunet_dpu.scans.grid import LPS_TO_RAS
+from nnunet_dpu.scans.scan import Scan
 
 ENDINGS = {"nii.gz": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom-seg": DICOM_SEG}
 """By the name of each format."""
@@ -82,10 +82,10 @@ def _frame_saver(case: Case, scan: Scan, spec: ModelSpec) -> Callable[[np.ndarra
 
     structures = structures_of(spec)
     if case.volume and case.ending == DICOM_SEG:
-        from nnunet_dpu.runtime.formats.dicom.seg_writer import SegWriter
+        from nnunet_dpu.scans.dicom.seg_writer import SegWriter
 
         return SegWriter(case.volume, structures).save
-    from nnunet_dpu.runtime.formats.slicer import save_slicer
+    from nnunet_dpu.scans.slicer import save_slicer
 
     # ITK converts the units of a NIfTI file, and not those of a NRRD, whose mask must keep them to lie on it.
     unit = scan.grid.unit if case.own_ending == ".nrrd" else 1.0
@@ -94,8 +94,8 @@ def _frame_saver(case: Case, scan: Scan, spec: ModelSpec) -> Callable[[np.ndarra
 
 
 def _save_nifti(scan: Scan, mask: np.ndarray, path: Path) -> None:
-    from nnunet_dpu.runtime.formats.nifti import save_nifti
-    from nnunet_dpu.runtime.formats.nifti_header import Header
+    from nnunet_dpu.scans.nifti import save_nifti
+    from nnunet_dpu.scans.nifti_header import Header
 
     save_nifti(Header.of(scan.natural(mask).shape[::-1], _affine(scan)), mask, path)
 

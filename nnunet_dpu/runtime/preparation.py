@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.grid import Grid, Turn, check_size, closest_turn, direction_of
 from nnunet_dpu.runtime.holes import filled
 from nnunet_dpu.runtime.resampling import Resize
 from nnunet_dpu.runtime.spec import ModelSpec
 from nnunet_dpu.runtime.strays import without_strays
+from nnunet_dpu.scans.grid import Grid, Turn, check_size, closest_turn, direction_of
 
 SCHEMES = (
     "ZScoreNormalization",

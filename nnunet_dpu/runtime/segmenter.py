@@ -24,14 +24,14 @@ from nnunet_dpu.runtime.findings import (
     intensity_findings,
     mask_findings,
 )
-from nnunet_dpu.runtime.formats.scan import Scan, scan_from_array
-from nnunet_dpu.runtime.grid import check_size
 from nnunet_dpu.runtime.inference import Observer, infer
 from nnunet_dpu.runtime.islands import remove_islands
 from nnunet_dpu.runtime.outputs import save_mask, written_as
 from nnunet_dpu.runtime.preparation import Prepared, prepare
 from nnunet_dpu.runtime.spec import METADATA_KEY, ModelSpec, read_model
 from nnunet_dpu.runtime.stopwatch import Stopwatch
+from nnunet_dpu.scans.grid import check_size
+from nnunet_dpu.scans.scan import Scan, scan_from_array
 
 if TYPE_CHECKING:
     import SimpleITK
@@ -142,7 +142,7 @@ class Segmenter:
 
     def segment_image(self, *channels: "SimpleITK.Image") -> "SimpleITK.Image":
         """Segment a SimpleITK image, or one a channel. The mask has the first image's geometry."""
-        from nnunet_dpu.runtime.formats import itk
+        from nnunet_dpu.scans import itk
 
         return itk.mask_image(self.segment_scans([itk.scan_from_image(image) for image in channels]).mask, channels[0])
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.legend import structures_of
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.scans.grid import Grid
 
 SLAB_VOXELS = 2**20
 

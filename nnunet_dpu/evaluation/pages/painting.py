@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image
 
 from nnunet_dpu.evaluation.pages.sections import Section
-from nnunet_dpu.runtime.grid import Grid, Turn, closest_turn, direction_of
-from nnunet_dpu.runtime.legend import colour
+from nnunet_dpu.scans.grid import Grid, Turn, closest_turn, direction_of
+from nnunet_dpu.scans.palette import colour
 
 
 def paint(section: Section, volume: np.ndarray, grid: Grid, side: int = 360) -> list[Image.Image]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnunet_dpu.runtime.grid import Grid
 from nnunet_dpu.runtime.preparation import bounding_box
+from nnunet_dpu.scans.grid import Grid
 
 
 class Section(NamedTuple):

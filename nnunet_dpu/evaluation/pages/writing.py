@@ -10,7 +10,7 @@ import jinja2
 from PIL import Image
 
 from nnunet_dpu.files import atomic
-from nnunet_dpu.runtime.legend import colour
+from nnunet_dpu.scans.palette import colour
 
 
 def write_page(page: Path, template: Path, context: Mapping[str, Any]) -> None:

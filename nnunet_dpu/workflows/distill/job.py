@@ -10,8 +10,8 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_dpu.distillation.selection import check_teacher
 from nnunet_dpu.export.survey import commonest_orientation, training_range
-from nnunet_dpu.runtime.grid import direction_of
 from nnunet_dpu.runtime.spec import ModelSpec
+from nnunet_dpu.scans.grid import direction_of
 from nnunet_dpu.trained.dataset import RawDataset, Split
 from nnunet_dpu.trained.description import describe
 from nnunet_dpu.trained.folds import open_teacher

@@ -8,9 +8,9 @@ import numpy as np
 import SimpleITK
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.integrity import check_raw, header_lines, inflate
-from nnunet_dpu.runtime.formats.itk import arranged, describe, itk_reader, save_like, voxel_bytes
-from nnunet_dpu.runtime.formats.scan import Scan, millimetres_in, reading
+from nnunet_dpu.scans.integrity import check_raw, header_lines, inflate
+from nnunet_dpu.scans.itk import arranged, describe, itk_reader, save_like, voxel_bytes
+from nnunet_dpu.scans.scan import Scan, millimetres_in, reading
 
 _NO_UNIT = r"pixels?|px|voxels?|unknown|\?+"
 _LONGEST_FIELD = 800

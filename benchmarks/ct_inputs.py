@@ -1,6 +1,5 @@
 """The scan and the students of `ct.py`, each made in a process of its own and kept."""
 
-import json
 import os
 import shutil
 import sys
@@ -160,21 +159,6 @@ def export(folder: Path) -> None:
                 parameter.zero_()
         model, split = TrainedModel(setup, {"0": network}, "untrained", (), leaked=False), None
     export_model(model, folder / "model.onnx", split, precision="fp32")
-    _as_format_1(folder / "model.onnx", folder / "format_1.onnx")
-
-
-def _as_format_1(source: Path, target: Path) -> None:
-    """The same network, as releases before 0.4 wrote it."""
-    import onnx
-
-    from nnunet_dpu.runtime.spec import METADATA_KEY, UNSEALED, seal
-
-    model = onnx.load(source)
-    fields = json.loads(next(entry.value for entry in model.metadata_props if entry.key == METADATA_KEY))
-    fields = {key: value for key, value in fields.items() if key not in ("reorients", "trained_on", "keep_largest")}
-    onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(fields | {"version": 1})})
-    model.doc_string = UNSEALED
-    target.write_bytes(seal(model.SerializeToString()))
 
 
 if __name__ == "__main__":

@@ -7,12 +7,12 @@ from statistics import median
 from typing import NamedTuple
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.dicom.choosing import chosen_series, only_localisers
-from nnunet_dpu.runtime.formats.dicom.headers import Series, Slice, Unused, read_header
-from nnunet_dpu.runtime.formats.dicom.joining import Stack, stacks_of
-from nnunet_dpu.runtime.formats.dicom.ordering import REPEATED, arrange, by_position, grouped, layers
-from nnunet_dpu.runtime.formats.dicom.volume import Volume
-from nnunet_dpu.runtime.listing import LeftOut
+from nnunet_dpu.scans.dicom.choosing import chosen_series, only_localisers
+from nnunet_dpu.scans.dicom.headers import Series, Slice, Unused, read_header
+from nnunet_dpu.scans.dicom.joining import Stack, stacks_of
+from nnunet_dpu.scans.dicom.ordering import REPEATED, arrange, by_position, grouped, layers
+from nnunet_dpu.scans.dicom.volume import DicomVolume
+from nnunet_dpu.scans.listing import LeftOut
 
 
 class Found(NamedTuple):
@@ -20,7 +20,7 @@ class Found(NamedTuple):
 
     name: str
     files: Sequence[Path]
-    volume: Volume | None = None
+    volume: DicomVolume | None = None
     problem: str | None = None
 
 
@@ -91,7 +91,7 @@ def _case(name: str, slices: Sequence[Slice], problem: str | None, left_out: Lef
         if problem:
             raise DPUError(problem)
         positions = arrange(slices)
-        volume = Volume.of(positions)
+        volume = DicomVolume.of(positions)
     except DPUError as error:
         return Found(name, list(dict.fromkeys(one.path for one in slices)), problem=str(error))
     kept = {id(one) for images in positions for one in images}

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnunet_dpu.runtime.formats import SEGMENTATIONS, ending_of
-from nnunet_dpu.runtime.formats.dicom import is_dicom
+from nnunet_dpu.scans import SEGMENTATIONS, ending_of
+from nnunet_dpu.scans.dicom import is_dicom
 
 MASKS_MARK = ".nnunet-dpu-masks"
 """An empty file that marks an output folder inside an input folder."""

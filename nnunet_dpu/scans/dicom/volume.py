@@ -9,17 +9,17 @@ import numpy as np
 from highdicom.spatial import create_affine_matrix_from_attributes
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.dicom.headers import Series, Slice
-from nnunet_dpu.runtime.formats.dicom.ordering import depths, even_step
-from nnunet_dpu.runtime.formats.dicom.pixels import read_pixels
-from nnunet_dpu.runtime.formats.nifti import save_nifti
-from nnunet_dpu.runtime.formats.nifti_header import Header
-from nnunet_dpu.runtime.formats.scan import Scan, reading
-from nnunet_dpu.runtime.grid import Grid, check_size
+from nnunet_dpu.scans.dicom.headers import Series, Slice
+from nnunet_dpu.scans.dicom.ordering import depths, even_step
+from nnunet_dpu.scans.dicom.pixels import read_pixels
+from nnunet_dpu.scans.grid import Grid, check_size
+from nnunet_dpu.scans.nifti import save_nifti
+from nnunet_dpu.scans.nifti_header import Header
+from nnunet_dpu.scans.scan import Scan, reading
 
 
 @dataclass(frozen=True, eq=False)
-class Volume:
+class DicomVolume:
     """Where a scan's voxels are, in its files and in the patient.
 
     Attributes:
@@ -37,7 +37,7 @@ class Volume:
     seconds: np.ndarray
 
     @classmethod
-    def of(cls, positions: Sequence[Sequence[Slice]]) -> "Volume":
+    def of(cls, positions: Sequence[Sequence[Slice]]) -> "DicomVolume":
         """From slices by position and time. Raises unless they lie on a regular grid."""
         slices = [one for images in positions for one in images]
         files = {path: index for index, path in enumerate(dict.fromkeys(one.path for one in slices))}

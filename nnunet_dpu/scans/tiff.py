@@ -14,8 +14,8 @@ import tifffile
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json
-from nnunet_dpu.runtime.formats.scan import Scan, millimetres_in, padded_spacing, reading
-from nnunet_dpu.runtime.grid import Grid, check_size
+from nnunet_dpu.scans.grid import Grid, check_size
+from nnunet_dpu.scans.scan import Scan, millimetres_in, padded_spacing, reading
 
 _ALPHAS = ((tifffile.EXTRASAMPLE.ASSOCALPHA,), (tifffile.EXTRASAMPLE.UNASSALPHA,))
 

@@ -5,9 +5,9 @@ import contextlib
 import numpy as np
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.nifti_header import Header
-from nnunet_dpu.runtime.formats.scan import padded_spacing
-from nnunet_dpu.runtime.grid import LPS_TO_RAS, Grid
+from nnunet_dpu.scans.grid import LPS_TO_RAS, Grid
+from nnunet_dpu.scans.nifti_header import Header
+from nnunet_dpu.scans.scan import padded_spacing
 
 _MILLIMETRES = {1: 1000.0, 3: 0.001}
 """In a metre and in a micron, by the code in `xyzt_units`."""

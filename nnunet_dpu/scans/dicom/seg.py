@@ -8,9 +8,9 @@ import pydicom
 from highdicom.spatial import create_affine_matrix_from_attributes
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.dicom.headers import FrameTags
-from nnunet_dpu.runtime.formats.scan import Scan, reading
-from nnunet_dpu.runtime.grid import LPS_TO_RAS, Grid
+from nnunet_dpu.scans.dicom.headers import FrameTags
+from nnunet_dpu.scans.grid import LPS_TO_RAS, Grid
+from nnunet_dpu.scans.scan import Scan, reading
 
 
 def segment_label(name: str) -> str:

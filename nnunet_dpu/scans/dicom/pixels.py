@@ -12,9 +12,9 @@ import pydicom
 from pydicom import Dataset, uid
 from pydicom.pixels import get_decoder, pixel_array
 
-from nnunet_dpu.runtime.formats.dicom.headers import FrameTags
-from nnunet_dpu.runtime.formats.scan import reading
-from nnunet_dpu.runtime.grid import check_size
+from nnunet_dpu.scans.dicom.headers import FrameTags
+from nnunet_dpu.scans.grid import check_size
+from nnunet_dpu.scans.scan import reading
 
 _PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")
 _MEANING = (

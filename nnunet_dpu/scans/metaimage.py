@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import SimpleITK
 
-from nnunet_dpu.runtime.formats.integrity import check_raw, header_lines, inflate
-from nnunet_dpu.runtime.formats.itk import arranged, describe, itk_reader, save_like, voxel_bytes, voxel_type
-from nnunet_dpu.runtime.formats.scan import Scan, reading
+from nnunet_dpu.scans.integrity import check_raw, header_lines, inflate
+from nnunet_dpu.scans.itk import arranged, describe, itk_reader, save_like, voxel_bytes, voxel_type
+from nnunet_dpu.scans.scan import Scan, reading
 
 _DATA_FILE = re.compile(r"[^%]{1,500}|[^%]{0,250}%\d?\d?d[^%]{0,250} \d{1,6} \d{1,6} [1-9]\d{0,5}")
 """ITK hands a name with a % to printf."""

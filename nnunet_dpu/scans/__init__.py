@@ -1,11 +1,14 @@
-"""File formats. Each reader is imported when first needed: importing one takes longer than segmenting a scan."""
+"""Reading scans and writing masks, with no knowledge of any model.
+
+Each reader is imported when first needed: importing one takes longer than segmenting a scan.
+"""
 
 import itertools
 import re
 from importlib import import_module
 from pathlib import Path
 
-from nnunet_dpu.runtime.formats.scan import Scan
+from nnunet_dpu.scans.scan import Scan
 
 _FORMATS = {  # Each extension's module, and the extension of its mask.
     ".nii.gz": ("nifti", ".nii.gz"),

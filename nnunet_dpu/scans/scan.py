@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.grid import Grid, check_size
+from nnunet_dpu.scans.grid import Grid, check_size
 
 _MILLIMETRES = {
     r"mm|millimet(er|re)s?": 1.0,

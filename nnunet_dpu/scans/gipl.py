@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import SimpleITK
 
-from nnunet_dpu.runtime.formats.integrity import check_raw
-from nnunet_dpu.runtime.formats.itk import arranged, describe, itk_reader, save_like, voxel_bytes
-from nnunet_dpu.runtime.formats.scan import Scan, reading
+from nnunet_dpu.scans.integrity import check_raw
+from nnunet_dpu.scans.itk import arranged, describe, itk_reader, save_like, voxel_bytes
+from nnunet_dpu.scans.scan import Scan, reading
 
 _GIPL_HEADER = 256
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from isal import igzip
 
-from nnunet_dpu.runtime.grid import LPS_TO_RAS
-from nnunet_dpu.runtime.legend import Structure, colour
+from nnunet_dpu.scans.grid import LPS_TO_RAS
+from nnunet_dpu.scans.palette import Structure, colour
 
 
 def save_slicer(

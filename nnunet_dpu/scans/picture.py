@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from PIL import BmpImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 
-from nnunet_dpu.runtime.formats.scan import Scan, reading
-from nnunet_dpu.runtime.grid import Grid
+from nnunet_dpu.scans.grid import Grid
+from nnunet_dpu.scans.scan import Scan, reading
 
 _OPENERS: dict[str, Any] = {  # `Image.open` has a size limit of its own, below ours.
     ".png": PngImagePlugin.PngImageFile,

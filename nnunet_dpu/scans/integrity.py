@@ -3,7 +3,7 @@
 import zlib
 from pathlib import Path
 
-from nnunet_dpu.runtime.formats.scan import check_length
+from nnunet_dpu.scans.scan import check_length
 
 _LONGEST_HEADER = 2**24
 

@@ -13,7 +13,7 @@ from pydicom import Dataset
 from pydicom.multival import MultiValue
 from pydicom.tag import Tag
 
-from nnunet_dpu.runtime.formats.scan import reading
+from nnunet_dpu.scans.scan import reading
 
 LOCALISER = "a localiser"
 LOCALISER_WORDS = re.compile(r"locali[sz]er|scout|topogram|surview|^(smart)?survey|pl(ane)?[ _]loc", re.IGNORECASE)

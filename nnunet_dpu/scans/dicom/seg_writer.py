@@ -13,13 +13,13 @@ from pydicom.valuerep import format_number_as_ds
 
 from nnunet_dpu import __version__
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.dicom.headers import FrameTags
-from nnunet_dpu.runtime.formats.dicom.ordering import grouped
-from nnunet_dpu.runtime.formats.dicom.seg import segment_label
-from nnunet_dpu.runtime.formats.dicom.volume import Volume
-from nnunet_dpu.runtime.formats.scan import reading
-from nnunet_dpu.runtime.grid import LPS_TO_RAS
-from nnunet_dpu.runtime.legend import Structure, colour
+from nnunet_dpu.scans.dicom.headers import FrameTags
+from nnunet_dpu.scans.dicom.ordering import grouped
+from nnunet_dpu.scans.dicom.seg import segment_label
+from nnunet_dpu.scans.dicom.volume import DicomVolume
+from nnunet_dpu.scans.grid import LPS_TO_RAS
+from nnunet_dpu.scans.palette import Structure, colour
+from nnunet_dpu.scans.scan import reading
 
 MAX_BYTES = 2**32 - 2
 """Of pixels, in one DICOM file."""
@@ -49,7 +49,7 @@ class SegWriter:
     stand-in for each slice, and the real images and patient are filled in afterwards.
     """
 
-    def __init__(self, volume: Volume, structures: Sequence[Structure]) -> None:
+    def __init__(self, volume: DicomVolume, structures: Sequence[Structure]) -> None:
         self._volume, self._structures = volume, structures
         self._sources = [_source(file) for file in volume.files]
         file, frame = volume.sources[0, 0]

@@ -10,8 +10,8 @@ import numpy as np
 import SimpleITK
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.scan import Scan, padded_spacing
-from nnunet_dpu.runtime.grid import LPS_TO_RAS, Grid
+from nnunet_dpu.scans.grid import LPS_TO_RAS, Grid
+from nnunet_dpu.scans.scan import Scan, padded_spacing
 
 
 def itk_reader(path: Path, kind: str) -> SimpleITK.ImageFileReader:

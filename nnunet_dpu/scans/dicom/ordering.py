@@ -9,8 +9,8 @@ import numpy as np
 from highdicom.spatial import get_normal_vector, get_volume_positions
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.dicom.headers import Slice
-from nnunet_dpu.runtime.formats.dicom.pixels import read_pixels
+from nnunet_dpu.scans.dicom.headers import Slice
+from nnunet_dpu.scans.dicom.pixels import read_pixels
 
 T = TypeVar("T")
 REPEATED = "a duplicate, or a slice that was taken again"

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from nnunet_dpu.errors import DPUError
-from nnunet_dpu.runtime.formats.dicom.headers import LOCALISER, LOCALISER_WORDS, Series, Slice, Unused
-from nnunet_dpu.runtime.formats.dicom.ordering import grouped
-from nnunet_dpu.runtime.listing import LeftOut
+from nnunet_dpu.scans.dicom.headers import LOCALISER, LOCALISER_WORDS, Series, Slice, Unused
+from nnunet_dpu.scans.dicom.ordering import grouped
+from nnunet_dpu.scans.listing import LeftOut
 
 
 def chosen_series(images: Sequence[Slice | Unused], wanted: Sequence[str], left_out: LeftOut) -> set[Series]:

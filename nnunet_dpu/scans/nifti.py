@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from isal import igzip
 
-from nnunet_dpu.runtime.formats.nifti_geometry import nifti_grid
-from nnunet_dpu.runtime.formats.nifti_header import LONGEST, Header
-from nnunet_dpu.runtime.formats.scan import Scan, check_length, reading
+from nnunet_dpu.scans.nifti_geometry import nifti_grid
+from nnunet_dpu.scans.nifti_header import LONGEST, Header
+from nnunet_dpu.scans.scan import Scan, check_length, reading
 
 _BEST_DEFLATION = 1032
 _CHUNK = 2**24

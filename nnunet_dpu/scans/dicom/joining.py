@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nnunet_dpu.runtime.formats.dicom.headers import Plane, Slice
-from nnunet_dpu.runtime.formats.dicom.ordering import REPEATED, by_position, even_step, grouped, layers
-from nnunet_dpu.runtime.listing import LeftOut
+from nnunet_dpu.scans.dicom.headers import Plane, Slice
+from nnunet_dpu.scans.dicom.ordering import REPEATED, by_position, even_step, grouped, layers
+from nnunet_dpu.scans.listing import LeftOut
 
 LOCALISER_IMAGES = 3
 """The most that a localiser has in one plane of a series with several planes."""

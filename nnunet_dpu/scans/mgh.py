@@ -6,9 +6,9 @@ from pathlib import Path
 import nibabel
 import numpy as np
 
-from nnunet_dpu.runtime.formats.nifti import stream
-from nnunet_dpu.runtime.formats.scan import Scan, reading
-from nnunet_dpu.runtime.grid import Grid
+from nnunet_dpu.scans.grid import Grid
+from nnunet_dpu.scans.nifti import stream
+from nnunet_dpu.scans.scan import Scan, reading
 
 
 def open_mgh(path: Path) -> Scan:
