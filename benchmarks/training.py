@@ -76,7 +76,7 @@ RUNS = {
     },
     "head_neck_8m": run(HEAD_NECK, {"minutes": 8}, test=True),
     "head_neck_teacher": run(HEAD_NECK, {"epochs": 12, "iterations_per_epoch": 250}, test=True),
-    "head_neck_wide": run(HEAD_NECK, {"minutes": 5, "width": [32, 64, 96], "seed": len(SEEDS)}, test=True),
+    "head_neck_wide": run(HEAD_NECK, {"minutes": 25, "width": [32, 64, 96], "seed": len(SEEDS)}, test=True),
     "hippocampus_10m": run(HIPPOCAMPUS, {"minutes": 10}, test=True),
     "hippocampus_teacher": run(
         HIPPOCAMPUS, {"minutes": 15, "crop_share": 0, "batch_size": 2}, trainer=unet_trainer(1), test=True
