@@ -54,6 +54,7 @@ def stock_teacher(work: Path) -> dict[str, Any]:
 RUNS = {
     "stock_teacher": stock_teacher,
     "stock_answers": run(ACDC, {"epochs": 1, "iterations_per_epoch": 1}, TEACHER),  # Later runs find them stored.
+    "default_schedule": run(ACDC, {}, test=True),
     "wide_teacher": run(ACDC, {"minutes": 20, "width": [32, 64, 96], "seed": len(SEEDS)}),
     **{
         f"{name}_{minutes}m_{seed}": run(ACDC, {"minutes": minutes, "seed": seed}, teacher)
