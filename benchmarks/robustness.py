@@ -1,4 +1,4 @@
-"""The teacher and a ten-minute student on the ACDC validation scans, changed as other scanners might change them.
+"""The stock teacher and the example model on the ACDC validation scans, changed as other scanners might change them.
 
 The changes are made on the scans' own grids, by other code than the training's augmentation.
 """
@@ -10,13 +10,12 @@ from typing import Any
 
 import nibabel
 import numpy as np
-from measuring import ACDC, TEACHER, dice, process, run_chosen, trained
+from measuring import ACDC, STUDENT, TEACHER, dice, process, run_chosen
 from scipy.ndimage import gaussian_filter
 
 from nnunet_dpu.files import read_json
 
 Change = Callable[[np.ndarray, np.ndarray, np.random.Generator], tuple[np.ndarray, np.ndarray]]
-STUDENT = "stock_10m_0"
 
 
 def noise(image: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -77,12 +76,11 @@ def scores(work: Path, change: Change) -> dict[str, Any]:
         for folder, voxels in zip(("scans", "labels"), (changed[0].astype(np.float32), changed[1])):
             (work / folder).mkdir(exist_ok=True)
             nibabel.save(nibabel.Nifti1Image(voxels, scan.affine), work / folder / f"{name}.nii")
+    if not (teacher := work.with_name("robustness_teacher.onnx")).exists():
+        process("nnunet-dpu", "export", TEACHER, "-o", teacher)
     result = {}
-    for name, source in {"teacher": TEACHER, "student": trained(work, STUDENT)}.items():
-        if not (model := work.with_name(f"robustness_{name}.onnx")).exists():
-            # With no dataset in reach, export finds no held-out cases to decide on islands with.
-            process("env", "-u", "nnUNet_raw", "nnunet-dpu", "export", source, "-o", model, "--orientation", "LPS")
-        process("nnunet-dpu", "predict", "-m", model, "-i", work / "scans", "-o", work / name)
+    for name, model in {"teacher": teacher, "student": STUDENT}.items():
+        process("nnunet-dpu", "predict", "-m", model, "-i", work / "scans", "-o", work / name, "--keep-islands")
         result[name] = dice(work / "labels", work / name)
     return result
 
