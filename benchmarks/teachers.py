@@ -74,11 +74,8 @@ def under(teacher: Path, *lessons: str) -> Taught:
 
 PARTS = ("validation", "test")
 RUNS = {
-    "acdc_gpu": lambda work: compare(
-        work, ACDC, 4, {**under(WIDE_TEACHER), "stock": (LESSONS["stored"], trained(work, "stock_teacher"))}
-    ),
-    "acdc_cpu": lambda work: compare(work, ACDC, 3, under(WIDE_TEACHER)),
-    "head_neck": lambda work: compare(work, HEAD_NECK, 3, under(trained(work, "head_neck_wide"))),
+    "acdc": lambda work: compare(work, ACDC, 4, under(WIDE_TEACHER)),
+    "head_neck": lambda work: compare(work, HEAD_NECK, 2, under(trained(work, "head_neck_wide"))),
 }
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from nnunet_dpu.workflows.trial import Trial
 
 TEACHER = Path(__file__).with_name("teacher.pth")
 SETTINGS: dict[str, dict[str, Any]] = {
-    "teacher": {"width": [48, 96, 128], "batch_size": 32, "seed": 3},
-    "student": {"width": [16, 32, 48, 80], "batch_size": 32, "method": "mavkd"},
+    "teacher": {"width": [32, 64, 96], "seed": 3},
+    "student": {"width": [16, 32, 48, 80], "augmentation": "strong", "method": "mavkd"},
 }
 
 
