@@ -19,10 +19,12 @@ from nnunet_dpu.evaluation.statistics import paired_gain
 from nnunet_dpu.runtime.engine import usable_cores
 from nnunet_dpu.workflows.trial import Trial
 
+STORED = {"method": "mavkd", "teacher_share": 2}
+"""The first run has time to store every answer, so that all runs learn from the same."""
 LESSONS: dict[str, dict[str, Any]] = {
-    "stored": {"method": "mavkd", "inherit": False},
+    "stored": STORED | {"inherit": False},
     "inherited": {"inherit": True},
-    "both": {"method": "mavkd"},
+    "both": STORED,
 }
 Taught = Mapping[str, tuple[dict[str, Any], Path]]
 
