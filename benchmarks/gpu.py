@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import ACDC, STUDENT, TEACHER, copies, dice, process, run_chosen, trained
+from measuring import ACDC, STUDENT, TEACHER, copies, dice, process, run_chosen
 from nnunetv2.paths import nnUNet_preprocessed
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from prediction import ours, stock
@@ -65,14 +65,6 @@ def training(work: Path) -> dict[str, Any]:
     return named(result)
 
 
-def stock_teacher(work: Path) -> dict[str, Any]:
-    """Ten epochs of stock nnU-Net, for `teachers.py`."""
-    with variables(nnUNet_results=work, nnUNet_compile="f"):
-        process("nnUNetv2_train", ACDC.name, "2d", 0, "-tr", "nnUNetTrainer_10epochs", "-device", DEVICE)
-    summary = read_json(trained(work, work.name) / "fold_0/validation/summary.json")
-    return named({"validation": round(100 * summary["foreground_mean"]["Dice"], 2)})
-
-
 def distill(work: Path) -> dict[str, Any]:
     """With no labels, in two minutes."""
     shutil.rmtree(work)
@@ -96,4 +88,4 @@ def prediction(work: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    run_chosen("gpu", {run.__name__: run for run in (training, stock_teacher, distill, prediction)}, __doc__)
+    run_chosen("gpu", {run.__name__: run for run in (training, distill, prediction)}, __doc__)
