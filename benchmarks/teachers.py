@@ -1,11 +1,11 @@
-"""What a teacher adds to DPU-Net Fast at equal time. Run again, it resumes.
+"""What a teacher adds: to DPU-Net Fast at equal time, and to DPU-Net at equal steps. Run again, it resumes.
 
 The students of one comparison train side by side, one a core, so that all meet the same machine.
 """
 
 import multiprocessing
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +26,7 @@ LESSONS: dict[str, dict[str, Any]] = {
     "inherited": {"inherit": True},
     "both": STORED,
 }
+LIVE = {"method": "mavkd", "teacher_interval": 1, "inherit": False}
 Taught = Mapping[str, tuple[dict[str, Any], Path]]
 
 
@@ -40,13 +41,15 @@ def points(runs: list[dict[str, Any]], baselines: list[dict[str, Any]]) -> dict[
     gain = paired_gain(runs, baselines, lambda case: case.removesuffix("_ED").removesuffix("_ES"))
     return {
         "dice": round(statistics.mean(dice), 2),
-        "sd": round(statistics.stdev(dice), 2),
+        "sd": round(statistics.stdev(dice), 2) if len(dice) > 1 else None,
         "gain": round(100 * gain["mean"], 2),
         "ci95": [round(100 * end, 2) for end in gain["ci95"]],
     }
 
 
-def compare(work: Path, dataset: Path, minutes: float, taught: Taught) -> dict[str, Any]:
+def compare(
+    work: Path, dataset: Path, common: dict[str, Any], taught: Taught, seeds: Sequence[int] = SEEDS
+) -> dict[str, Any]:
     """Students with no teacher, against each of `taught`: its settings and its teacher."""
     base = Trial(dataset=dataset.name, configuration=CONFIGURATIONS[dataset], test=True)
     arms = {"alone": ({}, None), **taught}
@@ -55,19 +58,19 @@ def compare(work: Path, dataset: Path, minutes: float, taught: Taught) -> dict[s
         started = {
             (name, seed): pool.submit(
                 run_on_one_core,
-                replace(base, settings=settings | {"minutes": minutes, "seed": seed}, teacher=teacher),
+                replace(base, settings=settings | common | {"seed": seed}, teacher=teacher),
                 work / f"{name}_{seed}",
             )
-            for seed in SEEDS
+            for seed in seeds
             for name, (settings, teacher) in arms.items()
         }
-    runs = {name: [started[name, seed].result() for seed in SEEDS] for name in arms}
+    runs = {name: [started[name, seed].result() for seed in seeds] for name in arms}
     result = {
         name: {"steps": round(statistics.mean(run["step"] for run in each))}
         | {part: points(*([run[part] for run in side] for side in (each, runs["alone"]))) for part in PARTS}
         for name, each in runs.items()
     }
-    return {"minutes": minutes, "device": runs["alone"][0]["hardware"], **result}
+    return {**common, "device": runs["alone"][0]["hardware"], **result}
 
 
 def under(teacher: Path, *lessons: str) -> Taught:
@@ -76,8 +79,9 @@ def under(teacher: Path, *lessons: str) -> Taught:
 
 PARTS = ("validation", "test")
 RUNS = {
-    "acdc": lambda work: compare(work, ACDC, 4, under(WIDE_TEACHER)),
-    "head_neck": lambda work: compare(work, HEAD_NECK, 2, under(trained(work, "head_neck_wide"))),
+    "acdc": lambda work: compare(work, ACDC, {"minutes": 5}, under(WIDE_TEACHER)),
+    "head_neck": lambda work: compare(work, HEAD_NECK, {"minutes": 2}, under(trained(work, "head_neck_wide"))),
+    "paper": lambda work: compare(work, ACDC, {"network": "dpu", "epochs": 5}, {"live": (LIVE, WIDE_TEACHER)}, [0]),
 }
 
 if __name__ == "__main__":
