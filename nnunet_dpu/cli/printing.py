@@ -3,15 +3,13 @@
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nnunet_dpu.runtime.spec import ModelSpec
 
-T = TypeVar("T")
 
-
-def progress(items: Iterable[T], total: int) -> Iterable[T]:
+def progress[T](items: Iterable[T], total: int) -> Iterable[T]:
     """With a progress bar, if someone is watching."""
     if total < 2 or not sys.stderr.isatty():
         return items
@@ -27,7 +25,7 @@ def table(rows: Sequence[Sequence[str]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
 
 
-def model(spec: "ModelSpec", path: Path) -> None:
+def model(spec: ModelSpec, path: Path) -> None:
     """An exported model."""
     from nnunet_dpu.runtime.findings import range_text
 

@@ -28,8 +28,8 @@ class Assessment(NamedTuple):
 
 def assess(
     segmenter: Segmenter,
-    scan: "str | os.PathLike[str] | np.ndarray | SimpleITK.Image",
-    *channels: "SimpleITK.Image",
+    scan: str | os.PathLike[str] | np.ndarray | SimpleITK.Image,
+    *channels: SimpleITK.Image,
     spacing: Sequence[float] | None = None,
     series: int | str | None = None,
     review: bool = True,

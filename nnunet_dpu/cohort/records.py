@@ -56,7 +56,7 @@ class Records:
         """None if there is none, or if a power cut has left it damaged."""
         try:
             return Record(**json.loads((self._root / f"{case}.json").read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
+        except FileNotFoundError, ValueError, TypeError:
             return None
 
     def __iter__(self) -> Iterator[Record]:

@@ -28,14 +28,14 @@ class Structures:
         return {_plain(name): name for name in [*self.members, *["ignore"] * (self.ignore is not None)]}
 
     @classmethod
-    def from_labels(cls, labels: Mapping[str, Any]) -> "Structures":
+    def from_labels(cls, labels: Mapping[str, Any]) -> Structures:
         """From the `labels` of nnU-Net's dataset.json."""
         values = {name: tuple(map(int, v if isinstance(v, list | tuple) else [v])) for name, v in labels.items()}
         ignore = values.pop("ignore", [None])[0]
         return cls({name: members for name, members in values.items() if any(members)}, ignore)
 
     @classmethod
-    def from_file(cls, dataset_json: Path) -> "Structures":
+    def from_file(cls, dataset_json: Path) -> Structures:
         """From a dataset.json."""
         content = read_json(dataset_json)
         try:

@@ -18,7 +18,7 @@ class Loss(NamedTuple):
     scans: int
 
     @classmethod
-    def of(cls, difference: Mapping[str, Any], scans: int) -> "Loss":
+    def of(cls, difference: Mapping[str, Any], scans: int) -> Loss:
         """From a paired difference in Dice, as `estimates` gives it."""
         low, high = difference["ci95"] or (-1, 1)
         return cls(-100 * (difference["mean"] or 0), -100 * high, -100 * low, scans)

@@ -20,12 +20,12 @@ class Best(NamedTuple):
     scores: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, k: int, *, regions: bool) -> "Best":
+    def of(cls, logits: Tensor, k: int, *, regions: bool) -> Best:
         """From logits (*size, head)."""
         scores, heads = logits.topk(k)
         return cls(heads.short(), scores.float() - (0 if regions else scores[..., :1].float()))
 
-    def mixed(self, logits: Tensor, share: Tensor | float, *, regions: bool) -> "Best":
+    def mixed(self, logits: Tensor, share: Tensor | float, *, regions: bool) -> Best:
         """A `share` of the way to other logits (*size, head). Heads that were not kept count as the last one."""
         known = self.scores[..., -1:].expand(logits.shape).scatter(-1, self.heads.long(), self.scores)
         return Best.of(known.lerp_(logits.float(), share), self.heads.shape[-1], regions=regions)  # type: ignore[arg-type]

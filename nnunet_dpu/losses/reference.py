@@ -42,7 +42,7 @@ class Heads:
         regions: bool = False,
         ignore: int | None = None,
         device: torch.device | None = None,
-    ) -> "Heads":
+    ) -> Heads:
         """From the labels that each head stands for."""
         longest = max(map(len, labels))
         rows = [[*head, *[head[0]] * (longest - len(head))] for head in labels]
@@ -90,12 +90,12 @@ class Reference:
         voxels = self.labels.numel() if self.counts is None else self.counts.sum().clamp_min(1)
         return voxel_sums(values, self.counts).sum() / voxels
 
-    def coarse(self, steps: Sequence[int]) -> "Reference":
+    def coarse(self, steps: Sequence[int]) -> Reference:
         """Every `steps`-th voxel, as nnU-Net's deep supervision takes them."""
         index: tuple = (..., *(slice(step // 2, None, step) for step in steps))
         return self if max(steps) == 1 else self._changed(lambda maps: maps[index].contiguous())
 
-    def at(self, cells: Tensor, cell: Sequence[int], weights: Tensor) -> "Reference":
+    def at(self, cells: Tensor, cell: Sequence[int], weights: Tensor) -> Reference:
         """Some `cells` (batch, n) of `cell` voxels each, stacked along the first axis, with their `weights`."""
 
         def pick(maps: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ class Reference:
             masks = first
         return masks
 
-    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Reference":
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> Reference:
         return replace(self, labels=change(self.labels), answers=None if self.answers is None else change(self.answers))
 
 

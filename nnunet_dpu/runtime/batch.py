@@ -70,7 +70,7 @@ def segment_cases(
     *,
     probabilities: bool = False,
     keeper: Keeper | None = None,
-) -> Generator[Outcome, None, None]:
+) -> Generator[Outcome]:
     """Segment one case a thread, and yield their outcomes in order. A case that fails does not stop the others.
 
     If it is interrupted or closed, it returns at once. Cases under way run on in their threads, but write nothing.

@@ -39,7 +39,7 @@ class Case:
 
     name: str
     files: Sequence[Path]
-    volume: "DicomVolume | None" = None
+    volume: DicomVolume | None = None
     problem: str | None = None
     wanted_ending: str | None = None
 

@@ -19,7 +19,7 @@ CUDA_BATCH_VOXELS = 2**21
 
 def usable_cores() -> int:
     """The cores that this process may use, which on a cluster are fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def metadata(model: bytes) -> dict[str, str]:

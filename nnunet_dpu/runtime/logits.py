@@ -55,14 +55,14 @@ class CellLogits:
     voxels: tuple[range, ...]
 
     @classmethod
-    def whole(cls, features: np.ndarray, head: Head) -> "CellLogits":
+    def whole(cls, features: np.ndarray, head: Head) -> CellLogits:
         """All voxels of all cells."""
         return cls(features, head, tuple(range(cells * size) for cells, size in zip(features.shape, head.cell)))
 
     def __len__(self) -> int:
         return len(self.head.weights)
 
-    def __getitem__(self, box: tuple[Any, ...]) -> "CellLogits":
+    def __getitem__(self, box: tuple[Any, ...]) -> CellLogits:
         return replace(self, voxels=tuple(voxels[part] for voxels, part in zip(self.voxels, box[1:])))
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:

@@ -161,7 +161,7 @@ def _normalised(values: np.ndarray, mask: np.ndarray | None, name: str, scheme: 
     offset, scale = 0.0, 1.0
     if scheme == "ZScoreNormalization":
         counted = image[mask] if use_mask else image
-        offset, scale = counted.mean(), counted.std()
+        offset, scale = float(counted.mean()), float(counted.std())
     elif scheme == "RescaleTo01Normalization":
         offset, scale = float(image.min()), float(np.ptp(image))
     elif scheme == "RGBTo01Normalization":

@@ -38,14 +38,15 @@ class AxisResize:
         self.blends = order > 0
         position = (old / new * (np.arange(new) + 0.5) - 0.5)[:, None]
         if order == 0:
-            taps, weights = np.floor(position + 0.5), np.ones_like(position)
+            reached, weights = np.floor(position + 0.5), np.ones_like(position)
         else:
             reach = 1 if order == 1 else _REACH
-            taps = np.floor(position) + np.arange(1 - reach, reach + 1)
-            weights = 1 - np.abs(position - taps) if order == 1 else _cubic(position - taps)
-        taps = taps.clip(0, old - 1).astype(int)
+            reached = np.floor(position) + np.arange(1 - reach, reach + 1)
+            weights = 1 - np.abs(position - reached) if order == 1 else _cubic(position - reached)
+        taps = reached.clip(0, old - 1).astype(int)
         self._first, self._last = taps[:, 0].tolist(), taps[:, -1].tolist()
-        self._blocks, self._rows = [], _BLOCK * max(new // old, 1)
+        self._blocks: list[np.ndarray] = []
+        self._rows = _BLOCK * max(new // old, 1)
         for start in range(0, new if old != new else 0, self._rows):
             rows = slice(start, start + self._rows)
             columns = taps[rows] - taps[start, 0]
@@ -151,7 +152,7 @@ class Resize:
         lows, highs = map(np.concatenate, zip(*shared(within_slab, range(0, len(stored), depth), threads)))
         result = resizes[0](result, 0) if 0 in resizes else result
         result.clip(lows.min(tuple(resizes), keepdims=True), highs.max(tuple(resizes), keepdims=True), out=result)
-        return np.ascontiguousarray(result.transpose(np.argsort(order)))
+        return np.ascontiguousarray(result.transpose(np.argsort(order).tolist()))
 
 
 def _floats(values: np.ndarray, limits: tuple[float, float] | None) -> np.ndarray:

@@ -140,7 +140,7 @@ class Segmenter:
 
         save_itk_snap_labels(self.spec, Path(output))
 
-    def segment_image(self, *channels: "SimpleITK.Image") -> "SimpleITK.Image":
+    def segment_image(self, *channels: SimpleITK.Image) -> SimpleITK.Image:
         """Segment a SimpleITK image, or one a channel. The mask has the first image's geometry."""
         from nnunet_dpu.scans import itk
 

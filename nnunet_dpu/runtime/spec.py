@@ -103,7 +103,7 @@ class ModelSpec:
         return json.dumps({"version": FORMAT_VERSION, **vars(self)})
 
     @classmethod
-    def from_json(cls, text: str, name: object) -> "ModelSpec":
+    def from_json(cls, text: str, name: object) -> ModelSpec:
         """Parse the metadata value of the file `name`."""
         fields = json.loads(text)
         if (version := fields.pop("version")) > FORMAT_VERSION:

@@ -2,13 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-Part = TypeVar("Part")
-Done = TypeVar("Done")
 
 
-def shared(work: Callable[[Part], Done], parts: Sequence[Part], threads: int) -> list[Done]:
+def shared[Part, Done](work: Callable[[Part], Done], parts: Sequence[Part], threads: int) -> list[Done]:
     """`work` on each part, in order."""
     if threads == 1 or len(parts) < 2:
         return list(map(work, parts))

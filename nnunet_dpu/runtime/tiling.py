@@ -157,8 +157,7 @@ def logit_tiles(
 ) -> Iterator[tuple[Box, Logits]]:
     """Yield each tile's box in the cropped scan, and the logits (head, z, y, x) that it reads, valid until the next."""
     pending: dict[tuple[int, ...], _Sum] = {}
-    positions = itertools.product(*windows)
-    while batch := list(itertools.islice(positions, batch_size)):
+    for batch in itertools.batched(itertools.product(*windows), batch_size, strict=False):
         answers = network(_cut(prepared.image, batch))
         for index, position in enumerate(batch):
             for spans in itertools.product(*(window.spans for window in position)):

@@ -57,7 +57,7 @@ class Grid:
     direction: np.ndarray | None = None
     origin: np.ndarray | tuple[float, ...] = (0.0, 0.0, 0.0)
     unit: float = 1.0
-    readings: Mapping[str, "Grid"] = field(default_factory=dict)
+    readings: Mapping[str, Grid] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.spacing is not None and not all(0 < step < math.inf for step in self.spacing):
@@ -76,7 +76,7 @@ class Grid:
         letters = {axis: _LETTERS[world][not flip] for world, (axis, flip) in enumerate(zip(turn.order, turn.flips))}
         return letters[2] + letters[1] + letters[0]
 
-    def turn_onto(self, other: "Grid") -> Turn:
+    def turn_onto(self, other: Grid) -> Turn:
         """The turn that lays this grid's voxels on `other`'s. Raises if more than axis order and flips differ.
 
         What SimpleITK writes for a scan whose qform and sform differ keeps only one of them, so either may match.
@@ -96,7 +96,7 @@ class Grid:
             problem += ". The qform and sform of one file differ, and neither fits"
         raise DPUError(problem)
 
-    def _by_itk(self) -> "Grid":
+    def _by_itk(self) -> Grid:
         """The grid as ITK takes it, which is this very one unless the header is ambiguous."""
         grid = self.readings.get("itk", self)
         if self.direction is None or grid.direction is None:
@@ -104,7 +104,7 @@ class Grid:
         same = np.allclose(self.direction, grid.direction, atol=1e-3) and math.dist(self.origin, grid.origin) < 0.01
         return self if same else grid
 
-    def _turn_onto(self, other: "Grid") -> Turn:
+    def _turn_onto(self, other: Grid) -> Turn:
         ours, theirs = self.direction, other.direction
         turn = Turn() if ours is None or theirs is None else closest_turn(ours, theirs)
         order, steps = list(turn.order), np.array(self.spacing or (1, 1, 1))

@@ -78,7 +78,7 @@ class Header:
         self.offset = max(int(self.fields["vox_offset"]), 0 if detached else length + 4)
 
     @classmethod
-    def of(cls, size: tuple[int, ...], affine: np.ndarray) -> "Header":
+    def of(cls, size: tuple[int, ...], affine: np.ndarray) -> Header:
         """A header that holds nothing but a geometry: `affine` is from (x, y, z) to the scanner's RAS millimetres."""
         length = min(_MAGIC) if max(size) < 2**15 else LONGEST
         block = bytearray(length)

@@ -44,7 +44,7 @@ class Scan:
     components: int = 1
     is_colour: bool = False
     tags: Mapping[str, str] = field(default_factory=dict)
-    alternative: "Scan | None" = None
+    alternative: Scan | None = None
     calibrated: Grid | None = None
     load: Callable[[], np.ndarray]
     save: Callable[[np.ndarray, Path], None] = _no_file
@@ -92,7 +92,7 @@ def reading(path: Path) -> Iterator[None]:
     """Name the file in whatever a reading library raises."""
     try:
         yield
-    except (DPUError, MemoryError, PermissionError, FileNotFoundError, ModuleNotFoundError):
+    except DPUError, MemoryError, PermissionError, FileNotFoundError, ModuleNotFoundError:
         raise
     except Exception as error:
         cause = str(error).strip().rpartition("\n")[2] or type(error).__name__

@@ -29,7 +29,7 @@ def load_checkpoint(source: Path | IO[bytes], name: object) -> dict[str, Any]:
         _check_zip(source)
         with torch.serialization.safe_globals(_numpy_globals()):
             checkpoint = torch.load(source, map_location="cpu", weights_only=True)
-    except (MemoryError, PermissionError, FileNotFoundError):
+    except MemoryError, PermissionError, FileNotFoundError:
         raise
     except Exception as error:  # What damage raises depends on the byte that it hit.
         if code := re.search(r"GLOBAL (\S+)", str(error)):

@@ -56,7 +56,7 @@ class RawDataset:
     assumed: bool
 
     @classmethod
-    def find(cls, setup: Setup, named: Path | None = None) -> "RawDataset | None":
+    def find(cls, setup: Setup, named: Path | None = None) -> RawDataset | None:
         """The dataset that the user named, or else the model's own in `nnUNet_raw`, if it is there."""
         if named is not None:
             if not (named / "imagesTr").is_dir():
@@ -68,7 +68,7 @@ class RawDataset:
         return None
 
     @classmethod
-    def open(cls, folder: Path, setup: Setup) -> "RawDataset":
+    def open(cls, folder: Path, setup: Setup) -> RawDataset:
         """If the folder has no dataset.json, the model's stands in."""
         file = folder / "dataset.json"
         description = check_dataset(read_json(file), file) if file.exists() else setup.dataset

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.trained.checkpoint import load_checkpoint
 
-Entry: TypeAlias = Path | zipfile.Path
+type Entry = Path | zipfile.Path
 FINAL = "checkpoint_final.pth"
 
 
@@ -23,13 +23,13 @@ class Location:
     folder: Entry
     checkpoints: dict[str, Entry]
 
-    def only(self, folds: list[str]) -> "Location":
+    def only(self, folds: list[str]) -> Location:
         """The same model with fewer folds."""
         if missing := [fold for fold in folds if fold not in self.checkpoints]:
             raise DPUError(f"{self.folder} has no finished fold {missing[0]}. It has: {', '.join(self.checkpoints)}.")
         return replace(self, checkpoints={fold: self.checkpoints[fold] for fold in folds})
 
-    def usual_folds(self) -> "Location":
+    def usual_folds(self) -> Location:
         """The folds that nnU-Net would ensemble: the numbered ones, or else `all`."""
         return self.only([fold for fold in self.checkpoints if fold != "all"] or ["all"])
 
@@ -103,7 +103,7 @@ def _read(entry: Entry) -> bytes:
 def _unzipping(entry: Entry) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, PermissionError):
+    except MemoryError, PermissionError:
         raise
     except Exception as error:  # Each decompressor has its own.
         raise DPUError(f"{entry} is truncated, damaged or not a zip file ({error}). Copy the zip again.") from error

@@ -98,7 +98,7 @@ class TrainedModel:
     leaked: bool
 
     @classmethod
-    def load(cls, location: Location) -> "TrainedModel":
+    def load(cls, location: Location) -> TrainedModel:
         """Open every fold of `location`."""
         networks: dict[str, nn.Module] = {}
         for fold in location.checkpoints:
@@ -110,7 +110,7 @@ class TrainedModel:
             setup, networks, checkpoint["trainer_name"], mirror_axes, checkpoint.get("dpu", {}).get("leaked", False)
         )
 
-    def marked(self, leaked: bool) -> "TrainedModel":
+    def marked(self, leaked: bool) -> TrainedModel:
         """The same model, marked if it has seen the cases that its student validates on."""
         return replace(self, leaked=self.leaked or leaked)
 
@@ -200,6 +200,6 @@ def _edits(setup: Setup, checkpoint: dict[str, Any]) -> str:
     arguments = checkpoint["init_args"]
     try:
         trained = shaping(Setup(PlansManager(arguments["plans"]), setup.configuration_name, arguments["dataset_json"]))
-    except (LookupError, TypeError, RuntimeError):  # Published checkpoints are often stripped of them.
+    except LookupError, TypeError, RuntimeError:  # Published checkpoints are often stripped of them.
         return ""
     return differences(trained, shaping(setup), ("trained with", "now"))

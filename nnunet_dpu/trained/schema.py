@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
@@ -11,7 +11,6 @@ from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
 from nnunet_dpu.errors import DPUError
 from nnunet_dpu.files import read_json
 
-_Schema = TypeVar("_Schema", bound=BaseModel)
 _Step = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Axes = Annotated[list[Literal[0, 1, 2]], Field(min_length=3, max_length=3)]
 
@@ -125,7 +124,7 @@ def check_plans(content: Any, name: str, channels: int, file: object) -> PlansMa
     return plans
 
 
-def _parse(schema: type[_Schema], content: Any, where: object, *, strict: bool = True) -> _Schema:
+def _parse[Schema: BaseModel](schema: type[Schema], content: Any, where: object, *, strict: bool = True) -> Schema:
     if not isinstance(content, dict):
         raise DPUError(f"{where} must hold a JSON object.")
     try:

@@ -40,7 +40,7 @@ class Augmentation:
     overhang: float = 0.0
 
     @classmethod
-    def of(cls, strength: float | str, angle: float) -> "Augmentation":
+    def of(cls, strength: float | str, angle: float) -> Augmentation:
         """From the `augmentation` setting, and the largest rotation that suits the data."""
         if strength == "paper":
             return cls(spatial=0.75, angle=np.pi / 2, shear=np.pi / 9, overhang=0.2)

@@ -50,7 +50,7 @@ class Plan:
         }
 
     @classmethod
-    def from_entries(cls, stored: dict[str, Any], settings: Settings) -> "Plan":
+    def from_entries(cls, stored: dict[str, Any], settings: Settings) -> Plan:
         """An earlier training's plan, with the crop and the batch of `settings` if it has them."""
         network = NetworkSpec(**{key: value for key, value in stored["dpu_architecture"].items() if key != "version"})
         return cls(

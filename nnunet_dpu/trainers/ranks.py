@@ -3,13 +3,11 @@
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from nnunetv2.utilities.ddp_allgather import AllGatherGrad
 from torch import Tensor, distributed
-
-T = TypeVar("T")
 
 
 def count() -> int:
@@ -22,7 +20,7 @@ def index() -> int:
     return distributed.get_rank() if count() > 1 else 0
 
 
-def share(items: list[T]) -> list[T]:
+def share[T](items: list[T]) -> list[T]:
     """This rank's part of some work."""
     return items[index() :: count()]
 

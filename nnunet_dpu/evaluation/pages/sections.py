@@ -25,7 +25,7 @@ class Section(NamedTuple):
         return [self.axis, self.number, list(self.corner), self.labels.shape, labels]
 
     @classmethod
-    def unpack(cls, packed: Sequence[Any]) -> "Section":
+    def unpack(cls, packed: Sequence[Any]) -> Section:
         """The inverse of `pack`."""
         axis, number, corner, shape, labels = packed
         return cls(axis, number, corner, np.frombuffer(zlib.decompress(base64.b64decode(labels)), "<u2").reshape(shape))

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import multimode
-from typing import TypeVar
 
 import numpy as np
 from highdicom.spatial import get_normal_vector, get_volume_positions
@@ -12,13 +11,12 @@ from nnunet_dpu.errors import DPUError
 from nnunet_dpu.scans.dicom.headers import Slice
 from nnunet_dpu.scans.dicom.pixels import read_pixels
 
-T = TypeVar("T")
 REPEATED = "a duplicate, or a slice that was taken again"
 SAME_POSITION = 0.01
 """Millimetres, or slice thicknesses if those are more."""
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """Those with equal keys, in the order of their first members."""
     groups = defaultdict(list)
     for item in items:

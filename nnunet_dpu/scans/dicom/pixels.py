@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from importlib import import_module
-from itertools import groupby, islice
+from itertools import batched, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ class _Frame(NamedTuple):
 def read_pixels(sources: Iterable[tuple[Path, int]]) -> Iterator[np.ndarray]:
     """The given frame (y, x) of each file, in the modality's units and with bright as high. Padding is NaN."""
     for _, run in groupby(_decoded(sources), lambda frame: frame.meaning):
-        while frames := list(islice(run, _FRAMES_A_CALL)):
+        for frames in batched(run, _FRAMES_A_CALL, strict=False):
             with reading(frames[0].path):
                 values = _values(np.stack([frame.stored for frame in frames]), frames[0].meaning)
             yield from values

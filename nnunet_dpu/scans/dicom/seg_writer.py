@@ -66,7 +66,7 @@ class SegWriter:
         with _ONE_AT_A_TIME:
             try:
                 self._built(mask, frame).save_as(path)
-            except (DPUError, OSError, MemoryError):
+            except DPUError, OSError, MemoryError:
                 raise
             except Exception as error:  # What highdicom and pydicom raise for a tag shares no base class.
                 cause = str(error).partition("\n")[0]

@@ -37,7 +37,7 @@ class DicomVolume:
     seconds: np.ndarray
 
     @classmethod
-    def of(cls, positions: Sequence[Sequence[Slice]]) -> "DicomVolume":
+    def of(cls, positions: Sequence[Sequence[Slice]]) -> DicomVolume:
         """From slices by position and time. Raises unless they lie on a regular grid."""
         slices = [one for images in positions for one in images]
         files = {path: index for index, path in enumerate(dict.fromkeys(one.path for one in slices))}

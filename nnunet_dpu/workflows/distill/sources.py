@@ -76,4 +76,4 @@ def gather(
 
 
 def _shuffled(cases: Sequence[Case]) -> list[Case]:
-    return [cases[index] for index in np.random.default_rng(0).permutation(len(cases))]
+    return [cases[index] for index in np.random.default_rng(0).permutation(len(cases)).tolist()]
