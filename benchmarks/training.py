@@ -55,16 +55,11 @@ RUNS = {
     "stock_teacher": stock_teacher,
     "stock_answers": run(ACDC, {"epochs": 1, "iterations_per_epoch": 1}, TEACHER),  # Later runs find them stored.
     "default_schedule": run(ACDC, {}, test=True),
-    "wide_teacher": run(ACDC, {"minutes": 20, "width": [32, 64, 96], "seed": len(SEEDS)}),
     **{
         f"{name}_{minutes}m_{seed}": run(ACDC, {"minutes": minutes, "seed": seed}, teacher)
-        for minutes, taught in {
-            1: {"stock": TEACHER},
-            3: {"wide": "wide_teacher"},
-            10: {"stock": TEACHER},
-        }.items()
+        for minutes in (1, 10)
         for seed in SEEDS  # Turn about, since a machine's speed drifts.
-        for name, teacher in {"alone": None, **taught}.items()
+        for name, teacher in {"alone": None, "stock": TEACHER}.items()
     },
     **{
         f"weights_{alpha}_{beta}_{seed}": run(ACDC, {"minutes": 1, "seed": seed, "alpha": alpha, "beta": beta}, TEACHER)
@@ -83,12 +78,7 @@ RUNS = {
         HIPPOCAMPUS, {"minutes": 15, "crop_share": 0, "batch_size": 2}, trainer=unet_trainer(1), test=True
     ),
     "hippocampus_student": run(HIPPOCAMPUS, {"minutes": 10}, "hippocampus_teacher", test=True),
-    "hippocampus_wide_teacher": run(HIPPOCAMPUS, {"minutes": 5, "width": [32, 64, 96], "seed": len(SEEDS)}),
-    **{
-        f"hippocampus_{name}_{seed}": run(HIPPOCAMPUS, {"minutes": 1, "seed": seed}, teacher)
-        for seed in SEEDS
-        for name, teacher in {"alone": None, "wide": "hippocampus_wide_teacher"}.items()
-    },
+    "hippocampus_wide": run(HIPPOCAMPUS, {"minutes": 5, "width": [32, 64, 96], "seed": len(SEEDS)}),
 }
 
 if __name__ == "__main__":
