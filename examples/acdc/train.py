@@ -1,4 +1,4 @@
-"""Make this folder's `teacher.pth`, or its `model.onnx` under that teacher, in OUTPUT. Run again, it resumes.
+"""Make this folder's `teacher.pth`, or a student's `model.onnx` under that teacher, in OUTPUT. Run again, it resumes.
 
 Needs nnU-Net's three variables, and `Dataset027_ACDC` (see `nnunet-dpu convert`) preprocessed for 2d.
 """
