@@ -3,6 +3,7 @@
 import gc
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -141,3 +142,12 @@ def test_inheritance_needs_no_method(workspace, monkeypatch):
     trainer = space.train("DPUFast", inherit=True)
     assert "starts from the teacher's weights" in Path(trainer.log_file).read_text()
     assert list(trainer.record["terms"][0]) == ["supervised"]
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cpu", 3), ("meta", 0.25)])
+def test_a_slow_first_window_counts_only_on_a_cpu(monkeypatch, device, expected):
+    clock = SimpleNamespace(monotonic=iter([0, 3, 3, 3.25]).__next__)
+    monkeypatch.setattr("nnunet_dpu.distillation.examiner.time", clock)
+    answer = SimpleNamespace(logits=[torch.zeros(1)])
+    examiner = SimpleNamespace(_run=lambda *_: answer, _channels=1, _patch=(8, 8), _device=torch.device(device))
+    assert Examiner.seconds_a_window(examiner) == expected

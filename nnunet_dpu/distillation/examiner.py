@@ -40,11 +40,11 @@ class Examiner:
         self._kept = min(max(KEPT, nested), len(self._heads))
 
     def seconds_a_window(self) -> float:
-        """Measured on one, after one to warm up unless that is slow."""
+        """Measured on one, after one to warm up unless that is slow on a CPU. A GPU's first takes seconds to tune."""
         for _ in range(2):
             start = time.monotonic()
             self._run(torch.zeros(1, self._channels, *self._patch, device=self._device), ()).logits[0].sum().item()
-            if (seconds := time.monotonic() - start) > 1:
+            if (seconds := time.monotonic() - start) > 1 and self._device.type == "cpu":
                 break
         return seconds
 
