@@ -243,11 +243,16 @@ def test_a_budget_that_is_accepted_is_enough(seconds, teacher, student, step, tr
 
 
 @pytest.mark.parametrize(
-    ("training", "held_out", "steps", "remedy"),
-    [(95, 85, 500, "More scans"), (71, 70, 500, "More time"), (86, 85, 50_000, "A wider")],
+    ("training", "held_out", "steps", "unused", "remedy"),
+    [
+        (95, 85, 500, 0, "More scans"),
+        (95, 85, 500, 8, "More time"),
+        (71, 70, 500, 0, "More time"),
+        (86, 85, 50_000, 0, "A wider"),
+    ],
 )
-def test_advice_after_a_fail(training, held_out, steps, remedy):
-    assert advice(training, held_out, steps).startswith(remedy)
+def test_advice_after_a_fail(training, held_out, steps, unused, remedy):
+    assert advice(training, held_out, steps, unused).startswith(remedy)
 
 
 def test_a_full_disk_is_not_blamed_on_a_scan(workspace, tmp_path, monkeypatch, capsys):

@@ -50,12 +50,12 @@ def judge(
 
 
 def after_a_fail(
-    comparison: Comparison, answering: Answering, student: Path, learnt: Sequence[Case], steps: int
+    comparison: Comparison, answering: Answering, student: Path, learnt: Sequence[Case], steps: int, unused: int
 ) -> str:
     """Measure the agreement on some training cases too, and advise."""
     cases = [case for case in learnt if answering.is_answered(case)][:ADVICE_CASES]
     if not cases:
-        return advice(0, 0, steps)
+        return advice(0, 0, steps, unused)
     masks = (
         answering.masks(cases, student.parent / "taught").masks,
         measure(student, cases, student.parent / "learnt").masks,
@@ -64,12 +64,14 @@ def after_a_fail(
     training = _agreement(*masks, comparison.structures)
     return (
         f"It agrees with the teacher to {training:.1f} on {len(cases)} scans that it learnt from, and to "
-        f"{held_out:.1f} on the held-out ones. {advice(training, held_out, steps)}"
+        f"{held_out:.1f} on the held-out ones. {advice(training, held_out, steps, unused)}"
     )
 
 
-def advice(training: float, held_out: float, steps: int) -> str:
-    """What would help most, from the Dice points of agreement on training and on held-out scans."""
+def advice(training: float, held_out: float, steps: int, unused: int) -> str:
+    """What would help most, from the agreement on training and held-out scans, and how many the budget left out."""
+    if unused:
+        return f"More time would help most: {unused} of your scans went unused. Run this again with a larger --budget."
     if training - held_out > (100 - held_out) / 3:
         return "More scans would help most: it has learnt its own far better than new ones."
     if steps < CONVERGED_STEPS:

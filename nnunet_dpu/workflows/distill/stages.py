@@ -167,7 +167,8 @@ def _export_and_judge(
         inputs, answering, teacher, model, judged, tolerance=job.tolerance, notes=notes * bool(spec.keep_largest)
     )
     if comparison.facts["models"][1]["verdict"] == "fail":
-        comparison.facts["notes"].insert(0, judging.after_a_fail(comparison, answering, model, learnt, steps))
+        unused = len(inputs.split.training) - len(learnt)
+        comparison.facts["notes"].insert(0, judging.after_a_fail(comparison, answering, model, learnt, steps, unused))
     write_report(comparison, page)
     return comparison.facts
 
