@@ -1,4 +1,4 @@
-"""Training, resuming, `distill` and prediction on a GPU, beside stock nnU-Net on ACDC. It is sized for ten minutes.
+"""Training, resuming, `distill` and prediction on a GPU, beside stock nnU-Net on ACDC. It takes five minutes.
 
 Prediction needs onnxruntime-gpu. `NNUNET_DPU_DEVICE=cpu` only tries the script itself, on a few steps and scans.
 """
@@ -88,4 +88,5 @@ def prediction(work: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    run_chosen("gpu", {run.__name__: run for run in (training, distill, prediction)}, __doc__)
+    # `training` is last because a child's peak memory counts this process's, which it raises.
+    run_chosen("gpu", {run.__name__: run for run in (prediction, distill, training)}, __doc__)

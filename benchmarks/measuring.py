@@ -24,7 +24,7 @@ ACDC, HIPPOCAMPUS, HEAD_NECK = (
 )
 TEACHER = Path(nnUNet_results, ACDC.name, "nnUNetTrainer__nnUNetPlans__2d")
 STUDENT = Path(__file__).parents[1] / "examples/acdc/model.onnx"
-WIDE_TEACHER = STUDENT.with_name("teacher.pth")
+WIDE_TEACHER = STUDENT.with_name("small_teacher.pth")
 RESULTS = Path(__file__).with_name("results")
 
 

@@ -1,4 +1,4 @@
-"""Make this folder's `teacher.pth`, or a student's `model.onnx` under that teacher, in OUTPUT. Run again, it resumes.
+"""Make one of this folder's teachers, or a student of `teacher.pth`, in OUTPUT. Run again, it resumes.
 
 Needs nnU-Net's three variables, and `Dataset027_ACDC` (see `nnunet-dpu convert`) preprocessed for 2d.
 """
@@ -15,7 +15,8 @@ from nnunet_dpu.workflows.trial import Trial
 
 TEACHER = Path(__file__).with_name("teacher.pth")
 SETTINGS: dict[str, dict[str, Any]] = {
-    "teacher": {"width": [32, 64, 96], "seed": 3},
+    "teacher": {"width": [48, 96, 128], "batch_size": 32, "augmentation": "strong", "seed": 3},
+    "small_teacher": {"width": [32, 64, 96], "seed": 3},
     "student": {"width": [16, 32, 48, 80], "augmentation": "strong", "method": "mavkd"},
 }
 
@@ -45,7 +46,7 @@ def main() -> None:
     if student:
         subprocess.run(["nnunet-dpu", "export", model, "-o", options.output / "model.onnx"], check=True)
     else:
-        write_teacher(model, options.output / TEACHER.name)
+        write_teacher(model, options.output / f"{options.role}.pth")
 
 
 if __name__ == "__main__":
