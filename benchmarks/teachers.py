@@ -73,8 +73,8 @@ def compare(
     return {**common, "device": runs["alone"][0]["hardware"], **result}
 
 
-def under(teacher: Path, *lessons: str) -> Taught:
-    return {name: (LESSONS[name], teacher) for name in lessons or LESSONS}
+def under(teacher: Path) -> Taught:
+    return {name: (settings, teacher) for name, settings in LESSONS.items()}
 
 
 PARTS = ("validation", "test")
