@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import ACDC, HEAD_NECK, HIPPOCAMPUS, WIDE_TEACHER, run_chosen, trained
+from measuring import ACDC, HEAD_NECK, WIDE_TEACHER, run_chosen, trained
 from training import CONFIGURATIONS, SEEDS
 
 from nnunet_dpu.evaluation.statistics import paired_gain
@@ -81,7 +81,6 @@ PARTS = ("validation", "test")
 RUNS = {
     "acdc": lambda work: compare(work, ACDC, {"minutes": 5}, under(WIDE_TEACHER)),
     "head_neck": lambda work: compare(work, HEAD_NECK, {"minutes": 2}, under(trained(work, "head_neck_wide"))),
-    "hippocampus": lambda work: compare(work, HIPPOCAMPUS, {"minutes": 1}, under(trained(work, "hippocampus_wide"))),
     "paper": lambda work: compare(work, ACDC, {"network": "dpu", "epochs": 5}, {"live": (LIVE, WIDE_TEACHER)}, [0]),
 }
 

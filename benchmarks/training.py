@@ -1,16 +1,14 @@
 """Dice against training time, with and without a teacher, on three datasets. Run again, it resumes."""
 
 import re
-import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from measuring import ACDC, HEAD_NECK, HIPPOCAMPUS, TEACHER, dice, process, run_chosen, trained
+from measuring import ACDC, HEAD_NECK, HIPPOCAMPUS, TEACHER, run_chosen, trained
 from unets import unet_trainer
 
-from nnunet_dpu.files import read_json
 from nnunet_dpu.trainers.variants import nnUNetTrainerDPUFastMAVKD
 from nnunet_dpu.workflows.trial import Trial
 
@@ -38,21 +36,7 @@ def run(dataset: Path, settings: dict[str, Any], taught_by: Path | str | None = 
     return scored
 
 
-def stock_teacher(work: Path) -> dict[str, Any]:
-    """Its validation Dice, with nnU-Net's mirroring."""
-    for name in read_json(ACDC / "splits_final.json")[0]["val"]:
-        for folder, file in {"imagesTr": f"{name}_0000.nii.gz", "labelsTr": f"{name}.nii.gz"}.items():
-            (work / folder).mkdir(exist_ok=True)
-            shutil.copyfile(ACDC / folder / file, work / folder / file)
-    process("nnunet-dpu", "export", TEACHER, "-o", work / "model.onnx", "--precision", "fp32")
-    process(
-        "nnunet-dpu", "predict", "-m", work / "model.onnx", "-i", work / "imagesTr", "-o", work / "masks", "--mirror"
-    )
-    return {"validation": dice(work / "labelsTr", work / "masks")}
-
-
 RUNS = {
-    "stock_teacher": stock_teacher,
     "stock_answers": run(ACDC, {"epochs": 1, "iterations_per_epoch": 1}, TEACHER),  # Later runs find them stored.
     "default_schedule": run(ACDC, {}, test=True),
     **{
@@ -78,7 +62,6 @@ RUNS = {
         HIPPOCAMPUS, {"minutes": 15, "crop_share": 0, "batch_size": 2}, trainer=unet_trainer(1), test=True
     ),
     "hippocampus_student": run(HIPPOCAMPUS, {"minutes": 10}, "hippocampus_teacher", test=True),
-    "hippocampus_wide": run(HIPPOCAMPUS, {"minutes": 5, "width": [32, 64, 96], "seed": len(SEEDS)}),
 }
 
 if __name__ == "__main__":
