@@ -36,6 +36,8 @@ def test_format_1_is_migrated():
     spec = Segmenter(STORED).spec
     assert (spec.reorients, spec.keep_largest, spec.trained_on["cases"]) == (False, [], 0)
     assert spec.trained_on["spacing"] == [[8, 8], [1.5, 1.5], [1.5, 1.5]]
+    with pytest.raises(DPUError, match=r"spacing of about 8 × 1\.5 × 1\.5 mm.*not in millimetres"):
+        geometry_findings(Grid((5, 34, 40), (800, 150, 150)), spec)
     assert ModelSpec.from_json(spec.to_json(), "model") == spec
     old = {key: value for key, value in vars(spec).items() if key not in ("reorients", "trained_on", "keep_largest")}
     for reader, reorients in {"nibabel": True, "itk": False}.items():
@@ -65,7 +67,7 @@ def test_the_range_comes_from_scans_or_else_the_fingerprint(tmp_path):
 )
 def test_an_impossible_spacing_fails_before_the_voxels_are_read(spacing, problem):
     scan = replace(scan_from_array(np.empty((10, 256, 216)), spacing), load=None)
-    with pytest.raises(DPUError, match=f"spacing of about 10 × 1.52 × 1.52 mm.*{problem}"):
+    with pytest.raises(DPUError, match=f"spacing of 5–10 × 0.703–1.92 × 0.703–1.92 mm.*{problem}"):
         Segmenter(EXAMPLE).segment_scans([scan])
 
 
